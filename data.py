@@ -231,6 +231,11 @@ def find_images(folders: Sequence[Path]) -> list[list[str]]:
     return found
 
 
+def expand(paths: Sequence[str | Path]) -> list[str]:
+    """`paths` with each folder replaced by its images. One with none stays, and fails when it is opened."""
+    return [file for path in paths for file in (os.path.isdir(path) and find_images([Path(path)])[0]) or [str(path)]]
+
+
 def fail(error: OSError) -> None:
     """Stop at a folder that cannot be read, which `os.walk` would pass over."""
     raise error
@@ -285,26 +290,30 @@ def read_csv(path: Path) -> list[tuple[str, str]]:
     raise ValueError(f"{path} has no header that names the columns, such as filename,label")
 
 
-def from_csv(path: Path, folder: Path) -> Split:
-    """A split from a CSV of the images under `folder`, which it may name with or without suffix."""
+def from_csv(tables: dict[str, Path], split: str, folder: Path) -> Split:
+    """One split from CSVs of the images under `folder`, which they may name with or without suffix."""
+    rows = {name: read_csv(path) for name, path in tables.items()}
+    check_disjoint({name: [label for _, label in pairs] for name, pairs in rows.items()}, split, folder)
     index: dict[str, list[str]] = {}
     for image in find_images([folder])[0]:
         parts = key(image).split("/")
         for tail in {"/".join(parts[-depth:]) for depth in (1, 2, 3)}:
             for name in {tail, os.path.splitext(tail)[0]}:
                 index.setdefault(name, []).append(image)
-    spelling: dict[str, str] = {}
-    owner: dict[str, str] = {}
-    for file, label in sorted(read_csv(path), reverse=True):
+    spelling: dict[str, str] = {}  # "cat" and "Cat" are one class
+    owner: dict[str, tuple[str, str]] = {}
+    for name, (file, label) in sorted(((name, pair) for name in rows for pair in rows[name]), reverse=True):
         label = spelling.setdefault(key(label), label)
         matches = index.get(key(f"{label}/{file}")) or index.get("/".join(key(file).split("/")[-3:]), [])
-        if len(matches) != 1:
-            raise ValueError(f"{path} lists {file}, but {len(matches)} images under {folder} have that name")
-        if owner.setdefault(matches[0], label) != label:
-            raise ValueError(f"{path} puts {file} in two classes, {label} and {owner[matches[0]]}")
+        if len(matches) != 1 and name == split:
+            raise ValueError(f"{tables[name]} lists {file}, but {len(matches)} images under {folder} have that name")
+        if len(matches) == 1 and (other := owner.setdefault(matches[0], (name, label))) != (name, label):
+            raise ValueError(f"{tables[name]} puts {file} in two {'classes' if other[0] == name else 'splits'}: "
+                             f"as {label} and as {other[1]}")
     files: dict[str, list[str]] = {}
-    for image, label in owner.items():
-        files.setdefault(label, []).append(image)
+    for image, (name, label) in owner.items():
+        if name == split:
+            files.setdefault(label, []).append(image)
     return from_files(files, "CSV")
 
 
@@ -362,8 +371,7 @@ def read_folder(root: Path, name: str, recorded: dict[str, list[str]] | None) ->
     files = [path for folder in [root, *beside] for path in children(folder) if path.is_file()]
     images = next((path for n, path in folders.items() if key(n) in ("images", "data")), None)
     if tables := by_split(path for path in files if key(path.suffix) in (".csv", ".tsv")):
-        check_disjoint({split: [c for _, c in read_csv(path)] for split, path in tables.items()}, name, root)
-        return from_csv(tables[name], images or root)
+        return from_csv(tables, name, images or root)
 
     if any(key(path.suffix) in PICKLED for path in files) and len(folders) < 2:
         raise needs_converting(root)

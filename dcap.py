@@ -88,7 +88,7 @@ class Settings(FirstSettings):
 
 # What `--preset small` changes, chosen on CIFAR-FS's validation classes.
 SMALL: dict[str, Any] = dict(
-    backbone="conv4-64", poolings=3, image_size=32, epochs=14, batch_size=128, finetune_epochs=1.5,
+    backbone="conv4-64", poolings=3, image_size=32, epochs=12, batch_size=128, finetune_epochs=1,
 )
 DEMO: dict[str, Any] = dict(epochs=5, batch_size=64, finetune_epochs=0.08)  # and again on the demo set
 PHASES = ("pretrain", "finetune")

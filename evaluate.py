@@ -21,6 +21,7 @@ Shapes: T tasks, S support images in a task, D features.
 import argparse
 import contextlib
 import ctypes
+import itertools
 import json
 import math
 import os
@@ -366,59 +367,55 @@ def embed(
 
 def provenance(checkpoint: Record, stage: int, teacher: bool) -> Record:
     """What every result says about the model that gave it."""
-    if checkpoint["outside_data"]:
-        data.say(f"note: these weights saw outside data ({checkpoint['outside_data']})")
-    return dict(method=checkpoint["method"], checkpoint=checkpoint["path"].name, stage=stage, teacher=teacher,
-                outside_data=checkpoint["outside_data"])
+    return dict(method=checkpoint["method"], checkpoint=checkpoint["path"].name, stage=stage,
+                chosen=stage == chosen_stage(checkpoint), teacher=teacher, outside_data=checkpoint["outside_data"])
 
 
-def benchmark(args: argparse.Namespace, device: torch.device) -> list[Record]:
-    """Score a run as the command's arguments ask: a row for each stage, shot and classifier."""
-    checkpoints: dict[Path, list[int]] = {}
-    for shot in args.shot or read_checkpoint(find_checkpoint(args.run))["run"]["shot"]:
-        checkpoints.setdefault(find_checkpoint(args.run, shot), []).append(shot)
-    checkpoint = read_checkpoint(next(iter(checkpoints)))
-    method, run = METHODS[checkpoint["method"]], checkpoint["run"]
-    source, way, tasks = args.data or run["data"], args.way or run["way"], args.tasks or method.TEST_TASKS
-    queries = args.queries or ("all" if method.TEST_ALL_QUERIES else run["queries"])
+def run_split(checkpoint: Record, name: str, source: str | None = None, data_dir: str | None = None) -> data.Split:
+    """A split of `source`, or of the run's own data. Warns of classes that the model was trained on."""
+    run = checkpoint["run"]
+    source, data_dir = source or run["data"], data_dir or run["data_dir"]
     if source is None:
-        raise ValueError(f"{args.run} was imported and has no data of its own: give --data")
-    data_dir, count = args.data_dir or run["data_dir"], None if queries == "all" else queries
+        raise ValueError(f"{checkpoint['path']} was imported and has no data of its own: give --data")
     on_rank_zero(lambda: data.locate(source, data_dir))
-    own_data = data.identify(source) == run["data"]
-    split = data.load_split(source, args.split, data_dir, checkpoint["classes"] if own_data else None)
-    most = max(map(max, checkpoints.values()))
-    data.check_tasks(split, args.split, way, most + (count or 1), "--shot or --queries")
+    split = data.load_split(source, name, data_dir, checkpoint["classes"] if data.identify(source) == run["data"] else None)
     if seen := {*map(data.key, split.classes)} & {*map(data.key, checkpoint["trained_on"])}:
         data.say(f"warning: {len(seen)} of these {len(split.classes)} classes were trained on, so this is no "
                  f"few-shot result: {', '.join(sorted(seen)[:12])}")
+    return split
+
+
+def benchmark(args: argparse.Namespace, device: torch.device) -> tuple[list[Record], Tensor]:
+    """Score a run as the flags ask: a row for each stage, shot and classifier, and their tasks' accuracies."""
+    checkpoint = read_checkpoint(find_checkpoint(args.run))
+    method, run = METHODS[checkpoint["method"]], checkpoint["run"]
+    way, shots, tasks = args.way or run["way"], args.shot or run["shot"], args.tasks or method.TEST_TASKS
+    queries = args.queries or ("all" if method.TEST_ALL_QUERIES else run["queries"])
+    count, outside = None if queries == "all" else queries, checkpoint["outside_data"] or ""
+    split = run_split(checkpoint, args.split, args.data, args.data_dir)
+    data.check_tasks(split, args.split, way, max(shots) + (count or 1), "--shot or --queries")
     if count is None and np.ptp(np.bincount(split.labels)):
         data.say("note: the classes differ in size; each weighs the same in a task's accuracy")
+    protocol = dict(data=args.data or run["data"], split=args.split, way=way, queries=queries, tasks=tasks, seed=args.seed)
 
-    rows: list[Record] = []
-    for path, shots in checkpoints.items():
+    rows, accuracies = list[Record](), []
+    for path, its_shots in itertools.groupby(shots, lambda shot: find_checkpoint(args.run, shot)):
         checkpoint = read_checkpoint(path)
         stages = args.stage or [chosen_stage(checkpoint)]
-        model = build_model(checkpoint, max(stages), args.teacher).to(device)
-        features = embed(model, split, args.batch_size, args.workers)
+        features = embed(build_model(checkpoint, max(stages), args.teacher).to(device), split, args.batch_size, args.workers)
         if args.save_features and not rows:
             save(args.save_features, features=features[:, stages[0] - 1], labels=split.labels, paths=split.paths,
-                 classes=split.classes, outside_data=checkpoint["outside_data"] or "")
-        about = provenance(checkpoint, 0, args.teacher)
-        for stage, shot, classifier in ((s, k, c) for s in stages for k in shots for c in args.classifier):
-            each = task_accuracies(features[:, stage - 1].to(device), split.labels, way, shot, count, tasks,
-                                   classifier, args.seed)
-            accuracy, ci95 = mean_and_interval(each)
-            rows.append(dict(
-                about, stage=stage, chosen=stage == chosen_stage(checkpoint), data=source, split=args.split,
-                way=way, shot=shot, queries=queries, tasks=tasks, seed=args.seed, classifier=classifier,
-                accuracy=accuracy, ci95=ci95, each=each,
-            ))
-    accuracies = torch.stack([row.pop("each") for row in rows])
+                 classes=split.classes, outside_data=outside)
+        for stage, shot, classifier in itertools.product(stages, its_shots, args.classifier):
+            accuracies.append(task_accuracies(features[:, stage - 1].to(device), split.labels, way, shot, count, tasks,
+                                              classifier, args.seed))
+            accuracy, ci95 = mean_and_interval(accuracies[-1])
+            rows.append(dict(protocol, shot=shot, classifier=classifier, accuracy=accuracy, ci95=ci95,
+                             **provenance(checkpoint, stage, args.teacher)))
     if args.save_tasks:
-        save(args.save_tasks, accuracies=accuracies, outside_data=checkpoint["outside_data"] or "",
+        save(args.save_tasks, accuracies=torch.stack(accuracies), outside_data=outside,
              **{name: [row[name] for row in rows] for name in ("stage", "shot", "classifier")})
-    return rows
+    return rows, torch.stack(accuracies)
 
 
 def predict(
@@ -434,9 +431,7 @@ def predict(
     folders = data.subfolders(Path(support))
     if len(folders) < 2:
         raise ValueError(f"{support} needs a folder for each class, two or more, and has {len(folders)}")
-    examples, paths = data.from_folders(folders), list[str]()
-    for query in map(Path, queries):  # a folder with no images stays in the list, to be reported
-        paths += (data.find_images([query])[0] if query.is_dir() else []) or [str(query)]
+    examples, paths = data.from_folders(folders), data.expand(queries)
     checkpoint = read_checkpoint(find_checkpoint(run, int(np.bincount(examples.labels).min())))
     model = build_model(checkpoint, stage, teacher).to(device)
     about = provenance(checkpoint, stage or chosen_stage(checkpoint), teacher)
@@ -585,7 +580,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         device = start(args.device)
         args.workers = default_workers(device) if args.workers is None else args.workers
         if not (args.support or args.query):
-            rows = benchmark(args, device)
+            rows, _ = benchmark(args, device)
         elif not (args.support and args.query):
             raise ValueError("--support and --query go together")
         elif len(args.classifier) > 1 or len(args.stage or []) > 1 or args.save_tasks or args.data:

@@ -51,6 +51,7 @@ class FirstSettings:
     depth: int = 12  # blocks of the first transformer (ViT-S)
     heads: int = 6  # attention heads (ViT-S; ViT-Ti has 3)
     position_grid: int = 0  # side of the position embedding; 0 fits a global view (DINO)
+    position_start: Literal["noise", "waves"] = "noise"  # its first values; waves speed short runs (DINO: noise)
     drop_path: float = 0.1  # chance that the student skips a branch of its last block (DINO)
     head_hidden: int = 2048  # width of the projection head's MLP (DINO)
     head_bottleneck: int = 256  # its output (DINO)
@@ -201,6 +202,14 @@ def initialise(module: nn.Module, std: float = 0.02) -> None:
                 nn.init.zeros_(layer.bias)
 
 
+def waves(side: int, width: int) -> Tensor:
+    """Sines and cosines of each patch's row and column, (side², width): near patches start alike."""
+    count = math.ceil(width / 4)
+    angles = torch.arange(side)[:, None] * math.pi / 2 * side ** -(torch.arange(count) / count)
+    line = torch.cat([angles.sin(), angles.cos()], dim=1) / 2
+    return torch.cat([line.repeat_interleave(side, dim=0), line.repeat(side, 1)], dim=1)[:, :width]
+
+
 class ViT(nn.Module):
     """One of the three transformers. Stage 1 reads images; the later ones read pooled tokens."""
 
@@ -216,6 +225,8 @@ class ViT(nn.Module):
         else:
             positions = math.ceil(side**2 / 2 ** (stage - 1))  # §3.5: 784, 392, 196
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + positions, width))
+        if self.reads_images and settings.position_start == "waves":
+            self.pos_embed.data[0, 1:] = waves(math.isqrt(positions), width)
         self.blocks = nn.ModuleList(Block(width, settings.heads) for _ in range(depth))
         self.norm = nn.LayerNorm(width, eps=1e-6)
         # DINO's 0.02 at ViT-S's width; a narrower model needs more for the same signal.

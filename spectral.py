@@ -100,19 +100,16 @@ def released_projector(logits: Tensor, near: Tensor, real: Tensor, k: int) -> Te
 
 
 @functools.cache
-def step_polynomials(degree: int = 15, steps: int = 257) -> np.ndarray:
-    """Smooth steps on [-1, 1], one a row, as the coefficients of 1, x, x², ...
+def step_polynomials(degree: int = 7, steps: int = 257) -> np.ndarray:
+    """Steps on [-1, 1], one a row, as the coefficients of 1, x, x², ...
 
-    Row i is about 1 where x > cos θ_i and about 0 below, for θ from 0 to π.
+    Row i is about 1 where x > cos θ_i and about 0 below, for θ from 0 to π: the step's Chebyshev
+    series, cut short. Damping its ripples would blur the step, and need twice the degree.
     """
     theta, j = np.linspace(0, np.pi, steps)[:, None], np.arange(degree + 1)
-    series = np.where(j == 0, 1, 2) * theta / np.pi * np.sinc(j * theta / np.pi)  # Chebyshev's
-    # Cut off, the series would ring. Jackson's damping keeps it within 0 to 1, so that the result
-    # is still a matrix of inner products.
-    angle = np.pi / (degree + 2)
-    damping = ((degree + 2 - j) * np.cos(j * angle) + np.sin(j * angle) / np.tan(angle)) / (degree + 2)
+    series = np.where(j == 0, 1, 2) * theta / np.pi * np.sinc(j * theta / np.pi)
     to_powers = [np.pad(np.polynomial.chebyshev.cheb2poly([0] * i + [1]), (0, degree - i)) for i in j]
-    return np.asarray((series * damping) @ np.stack(to_powers))
+    return np.asarray(series @ np.stack(to_powers))
 
 
 def filter_projector(weights: Tensor, near: Tensor, k: int) -> Tensor:

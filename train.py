@@ -231,9 +231,12 @@ def check_same_run(run: Run, earlier: Record) -> None:
 def read_splits(run: Run, recorded: dict[str, list[str]] | None) -> dict[str, data.Split]:
     """Read the splits, and refuse now whatever would stop the run later."""
     about, tasks, splits = run.record["run"], run.tasks, {}
-    for name in data.SPLITS if run.args.report == "test" else ("train", "val"):
-        split = splits[name] = data.load_split(about["data"], name, about["data_dir"], recorded)
-        if name != "train":
+    used = ["train", "val", *["test"] * (run.args.report == "test")]
+    for name in data.SPLITS:
+        # An unused test split need not exist, but if it does, the run records its classes.
+        with contextlib.nullcontext() if name in used else contextlib.suppress(ValueError):
+            split = splits[name] = data.load_split(about["data"], name, about["data_dir"], recorded)
+        if name in used[1:]:
             data.check_tasks(split, name, tasks.way, max(tasks.shot) + tasks.queries, "--shot or --queries")
     for name in run.phases:
         feed, world = run.method.feed(name, run.settings), evaluate.ranks()[1]
@@ -245,7 +248,7 @@ def read_splits(run: Run, recorded: dict[str, list[str]] | None) -> dict[str, da
             data.check_tasks(splits["train"], "train", tasks.way, count, "--shot or --finetune-queries")
         elif feed["batch_size"] > (images := len(hold_out(splits["train"], feed)[0])):
             raise ValueError(f"{name}'s batch of {feed['batch_size']} exceeds the {images} training images: lower {which}")
-    for name in splits:
+    for name in used:
         splits[name] = splits[name].decoded()
         data.say(f"{name}: {splits[name].describe(run.method.feed(run.phases[0], run.settings)['views'][0]['size'])}")
     return splits
@@ -277,6 +280,13 @@ def hold_out(split: data.Split, feed: Record) -> tuple[data.Split, data.Split]:
     """The images that a phase trains on, and the share of each class that it keeps back."""
     held = split.places() < (np.bincount(split.labels) * feed.get("held_out", 0)).astype(int)[split.labels]
     return split.subset(~held), split.subset(held)
+
+
+def make_batches(run: Run, feed: Record, split: data.Split) -> data.Batches:
+    """This process's share of the batches that a phase's `feed` asks for."""
+    views = [data.View(**view) for view in feed["views"]]
+    episode = (run.tasks.way, feed["shot"] + feed["queries"]) if "shot" in feed else None
+    return data.Batches(split, views, feed["batch_size"], episode, run.tasks.seed, *evaluate.ranks())
 
 
 def note_data(run: Run, splits: dict[str, data.Split], earlier: Record | None) -> None:
@@ -358,6 +368,12 @@ def starting_point(run: Run, name: str) -> Record | None:
 
 
 # ---- 5. The loop -----------------------------------------------------------------------------------
+
+
+def hardware(device: torch.device) -> str:
+    """What a run or a benchmark is running on."""
+    one = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    return f"{evaluate.ranks()[1]} x {one}"
 
 
 def choose_precision(name: str | None, device: torch.device) -> torch.dtype:
@@ -531,17 +547,16 @@ def train_phase(run: Run, name: str, splits: dict[str, data.Split], device: torc
     stepper = Stepper(phase, device, choose_precision(args.precision, device), args.accumulate, seed)
     stepper.load_state_dict(last.pop("training"))
     evaluate.on_rank_zero(lambda: rewind(run.folder, name, first))
-    data.say(f"{name}: steps {first} to {limit} of {phase.steps}, on {evaluate.ranks()[1]} x {device.type}, {stepper.dtype}")
+    data.say(f"{name}: steps {first} to {limit} of {phase.steps}, on {hardware(device)}, {stepper.dtype}")
 
-    (train, held), views = hold_out(splits["train"], feed), [data.View(**view) for view in feed["views"]]
-    episode = (run.tasks.way, feed["shot"] + feed["queries"]) if "shot" in feed else None
-    batches = data.Batches(train, views, feed["batch_size"], episode, seed, *evaluate.ranks())
+    train, held = hold_out(splits["train"], feed)
+    batches = make_batches(run, feed, train)
     loader = torch.utils.data.DataLoader(batches, None, sampler=range(first, limit), num_workers=args.workers,
                                          pin_memory=device.type == "cuda", worker_init_fn=ignore_signals)
     monitor = Monitor(run.folder, name, phase, batches.indices(0).size, last["seconds"])
     with catching_signals() as caught:
         for step, batch in enumerate(loader, first + 1):  # `step` counts the steps done
-            monitor.terms.append(stepper(batch, views, step - 1))
+            monitor.terms.append(stepper(batch, batches.views, step - 1))
             stop, scheduled = agree(caught), step % phase.epoch_steps == 0 or step == phase.steps
             saving = bool(stop) or scheduled or step == limit or step % args.save_every == 0
             if saving or step % args.log_every == 0:
@@ -557,6 +572,7 @@ def train_phase(run: Run, name: str, splits: dict[str, data.Split], device: torc
             is_best = scheduled and np.mean(scores["validation"]) > best
             best = float(np.mean(scores["validation"])) if is_best else best
             save(run, stepper, dict(phase=name, step=step, steps=phase.steps, lineage=lineage, best=best,
+                                    hardware=hardware(device),
                                     seconds=time.monotonic() - monitor.began, validation=None) | scores, is_best)
             if stop := stop or agree(caught):
                 data.say(f"stopped and saved at step {step} of {name}; the same command resumes")
@@ -575,7 +591,7 @@ def report(run: Run, device: torch.device) -> None:
         args.workers, args.data_dir = run.args.workers, run.record["run"]["data_dir"]
         stages = len(evaluate.read_checkpoint(evaluate.find_checkpoint(run.folder))["validation"] or [0])
         args.stage = list(range(1, stages + 1))
-        rows = evaluate.benchmark(args, device)
+        rows, _ = evaluate.benchmark(args, device)
         evaluate.on_rank_zero(lambda: write(path, json.dumps(rows, indent=1).encode()))
     evaluate.print_table(rows)
 

@@ -1,0 +1,1 @@
+"""What no training or evaluation run needs. Each is run as `python -m tools.NAME`."""

@@ -1,0 +1,174 @@
+"""Draw the papers' figures from a run, for any images. Needs the `figures` extra.
+
+    python -m tools.figures RUN [--images PATH...] [--compare RUN] [--out FOLDER]
+
+HCTransformers gives the clusters after each pooling (its Figure 2) and [cls]'s attention. DCAP
+gives the attention map (its Figure 7) and the descriptors' similarity (Figure 1). Both give a
+t-SNE of validation classes, and the training curves.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+if TYPE_CHECKING or __package__ == "tools":  # in a checkout
+    import data
+    import dcap
+    import evaluate
+    import hct
+    import spectral
+else:  # installed
+    from .. import data, dcap, evaluate, hct, spectral
+
+Rows = dict[str, Any]  # a figure's rows by name: a picture (H, W, 3) or a heat map (h, w) for each image
+
+
+def cascade_rows(model: hct.Cascade, pictures: Tensor) -> Rows:
+    """[cls]'s attention, and after each pooling every cluster in its mean colour, with its outline."""
+    patch, flow = model.settings.patch, hct.Flow(data.normalise(pictures))
+    side, rows = model.image_size // patch, dict[str, Any]()
+    colours = F.avg_pool2d(pictures, patch).flatten(2).mT  # (B, N, 3)
+    clusters = torch.arange(side**2).expand(len(pictures), -1)
+    for index, vit in enumerate(list(model.sets)[:2]):
+        encoded = vit(flow.x)
+        if index == 0:
+            rows["[cls] attention"] = encoded.cls_attention().view(-1, side, side)
+        flow = model.pool(encoded, flow)  # pooling needs only the transformer before it
+        assert flow.labels is not None
+        clusters, count = flow.labels.gather(1, clusters), flow.x.shape[1] - 1
+        painted = spectral.cluster_means(colours, clusters, count)[torch.arange(len(pictures))[:, None], clusters]
+        zoom = torch.arange(side).repeat_interleave(max(448 // side, 1))
+        painted, large = (x.unflatten(1, (side, side))[:, zoom][:, :, zoom] for x in (painted, clusters))
+        border = (large != large.roll(1, 1)) | (large != large.roll(1, 2))
+        rows[f"pooling {index + 1}: {count} tokens"] = painted.masked_fill((border | border.roll((1, 1), (1, 2)))[..., None], 1)
+    return rows
+
+
+def learner_rows(model: dcap.Learner, pictures: Tensor, pretrained: list[Path]) -> Rows:
+    """The attention A, and for each pretrained model the cosine between every two descriptors."""
+    images, rows = data.normalise(pictures), {}
+    if model.pooling:
+        attention = model.pooling(model.descriptors(images))[1]
+        rows["attention"] = attention.unflatten(1, (round(attention.shape[1] ** 0.5), -1))
+    for path in pretrained:
+        checkpoint = evaluate.read_checkpoint(path)
+        other = evaluate.build_model(checkpoint)
+        if not isinstance(other, dcap.Learner):
+            raise ValueError(f"--compare takes a run of DCAP, and {path} is none")
+        unit = F.normalize(other.descriptors(images), dim=-1)
+        rows[f"cosines, {checkpoint['settings']['pretraining']}\n({path.parent.name})"] = unit @ unit.mT
+    return rows
+
+
+def draw_rows(figure: Any, rows: Rows) -> None:
+    """A grid with an image in each column. The heat maps of a row share their scale."""
+    columns = len(rows["image"])
+    figure.set_size_inches(1.9 * columns + 1, 1.9 * len(rows))
+    for axes, (name, row) in zip(figure.subplots(len(rows), columns, squeeze=False), rows.items(), strict=True):
+        low, high = (0, 1) if name.startswith("cosines") else np.quantile(row, (0, 0.995))
+        for axis, picture in zip(axes, row, strict=True):
+            shown = axis.imshow(picture.clamp(0, 1), cmap="inferno", vmin=low, vmax=high)
+            axis.set(xticks=[], yticks=[])
+        axes[0].set_ylabel(name, fontsize=9, parse_math=False)
+        if row.ndim == 3:
+            figure.colorbar(shown, ax=axes, shrink=0.9, pad=0.01)
+
+
+def draw_tsne(figure: Any, model: evaluate.Model, split: data.Split) -> None:
+    """The features of ten classes, 60 images each, laid out in a plane."""
+    from sklearn.manifold import TSNE
+
+    split = split.subset((split.labels < 10) & (split.places() < 60))
+    features = F.normalize(evaluate.embed(model, split)[:, -1]).numpy()
+    points, axis = TSNE(perplexity=min(30, len(split) / 3), random_state=0).fit_transform(features), figure.subplots()
+    for label, name in enumerate(split.classes[:10]):
+        axis.scatter(*points[split.labels == label].T, s=10, label=name.replace("$", r"\$"))
+    axis.set(xticks=[], yticks=[], title="t-SNE of validation classes")
+    figure.legend(loc="outside right center", fontsize=8)
+
+
+def draw_curves(figure: Any, log: Path) -> None:
+    """A row for each phase of the log, and a panel for each of its terms."""
+    curves: dict[str, dict[str, list[tuple[int, Any]]]] = {}
+    for entry in (json.loads(line) for line in log.read_bytes().splitlines() if line.endswith(b"}")):
+        for term in entry.keys() - {"phase", "step", "epoch", "seconds", "images_per_second"}:
+            # The cascade's terms end in their stage's number; the stages share a panel.
+            curves.setdefault(entry["phase"], {}).setdefault(term, []).append((entry["step"], entry[term]))
+    panels = {phase: sorted({term.rstrip("123") for term in terms}) for phase, terms in curves.items()}
+    columns = max(map(len, panels.values()))
+    figure.set_size_inches(2.3 * columns, 2.2 * len(panels))
+    for axes, (phase, names) in zip(figure.subplots(len(panels), columns, squeeze=False), panels.items(), strict=True):
+        for term, points in sorted(curves[phase].items()):
+            axis = axes[names.index(term.rstrip("123"))]
+            steps, values = zip(*points, strict=True)
+            for i, line in enumerate(np.array(values).reshape(len(steps), -1).T):
+                stage = int(term[-1]) if term[-1].isdigit() else i + 1
+                axis.plot(steps, line, ".-", markersize=3, color=f"C{stage - 1}", label=f"stage {stage}")
+            axis.set(title=term.rstrip("123"), xlabel="step")
+            if len(axis.lines) > 1:
+                axis.legend(fontsize=7)
+        axes[0].set_ylabel(phase)
+        for axis in axes[len(names) :]:
+            axis.remove()
+
+
+@torch.no_grad()
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    with evaluate.command():
+        parser = evaluate.Parser(__doc__)
+        parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one checkpoint")
+        parser.add_argument("--images", type=Path, nargs="+", default=[], metavar="PATH",
+                            help="files or folders; the first 8 are drawn (default: from the validation classes)")
+        parser.add_argument("--data", metavar="D", help="for the t-SNE (default: the run's)")
+        parser.add_argument("--compare", type=Path, metavar="RUN", help="a second DCAP run, such as one pretrained by GAP")
+        parser.add_argument("--out", type=Path, metavar="FOLDER", help="(default: RUN/figures)")
+        args = parser.parse_args(argv)
+        try:
+            import sklearn  # noqa: F401
+            from matplotlib.figure import Figure
+        except ImportError:
+            raise ValueError("this needs the figures extra: pip install matplotlib scikit-learn") from None
+
+        checkpoint = evaluate.read_checkpoint(evaluate.find_checkpoint(args.run))
+        model = evaluate.build_model(checkpoint, len(checkpoint["validation"] or [0]))
+        folder, split = checkpoint["path"].parent, None
+        if args.data or checkpoint["run"]["data"]:
+            split = evaluate.run_split(checkpoint, "val", args.data)
+        photos = [data.open_image(path) for path in data.expand(args.images)[:8]]
+        if split and not photos:
+            photos = [split.image(index) for index in np.flatnonzero(split.places() == 0)[:6]]
+        if not photos:
+            raise ValueError(f"{args.run} was imported and has no data of its own: give --images or --data")
+        crops = np.stack([data.centre_crop(np.array(photo), model.image_size, model.test_crop) for photo in photos])
+        pictures = data.to_float(torch.from_numpy(crops))
+        if isinstance(model, hct.Cascade):
+            rows = cascade_rows(model, pictures)
+        else:
+            runs = [args.run, args.compare] if args.compare else [args.run]
+            rows = learner_rows(model, pictures, [evaluate.phase_file(r, "pretrain") or evaluate.find_checkpoint(r)
+                                                  for r in runs])
+
+        figures = {name: Figure(layout="constrained") for name in ("images", "tsne", "curves")}
+        draw_rows(figures["images"], {"image": pictures.permute(0, 2, 3, 1), **rows})
+        if split:
+            draw_tsne(figures["tsne"], evaluate.build_model(checkpoint), split)
+        if (folder / "log.jsonl").exists():
+            draw_curves(figures["curves"], folder / "log.jsonl")
+        (out := args.out or folder / "figures").mkdir(parents=True, exist_ok=True)
+        for name, figure in figures.items():
+            if figure.axes:
+                if checkpoint["outside_data"]:
+                    figure.supxlabel(f"These weights saw outside data: {checkpoint['outside_data']}", fontsize=8)
+                figure.savefig(out / f"{name}.png", dpi=110)
+                print(out / f"{name}.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""Run or resume the runs behind a table of docs/results.md, and print the table.
+
+    python -m tools.reproduce TABLE [--rows NAME...] [--data PATH] [--print]
+
+Each row's settings and final metrics go to RESULTS/TABLE.json. A row is scored on the test classes
+once; its tasks' accuracies stay in its run folder, for the paired comparison with the first row.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+if TYPE_CHECKING or __package__ == "tools":  # in a checkout
+    import evaluate
+    import train
+else:  # installed
+    from .. import evaluate, train
+
+
+class Row(NamedTuple):
+    """A row of a table: the arguments of its two commands, and the paper's figures beside it."""
+
+    name: str
+    train: str  # `--init NAME` names another row's run, which is trained first
+    evaluate: str = ""
+    paper: str = ""  # 1-shot / 5-shot
+
+
+DCAP, HCT = "dcap --data cifar-fs --preset small", "hct --data cifar-fs --preset small"
+ZERO = f"{DCAP} --pretraining none --finetune-lr 0.05 --finetune-epochs 3"
+STAGE1, STAGES = f"{HCT} --phase stage1", "--stage 1 2 3"
+MINI = "dcap --data MINI --preset paper --backbone conv4-64"
+TABLES = {
+    "dcap-iii": [Row("mini-conv4-64", MINI, paper="53.68 / 68.62")],
+    "dcap-iv": [  # the paper's figures in this table and the next are of ResNet12 on miniImageNet, 1-shot
+        Row("dc-attpool", DCAP, paper="65.20"),
+        Row("dc-gap", f"{DCAP} --init dc-attpool --pooling gap", paper="64.13"),
+        Row("gap-attpool", f"{DCAP} --pretraining gap", paper="63.57"),
+        Row("gap-gap", f"{DCAP} --init gap-attpool --pooling gap", paper="63.58"),
+        Row("zero-attpool", ZERO, paper="56.69"),
+        Row("zero-gap", f"{ZERO} --pooling gap", paper="59.25"),
+    ],
+    "dcap-v": [  # these stop after the pretraining that they share with the table above
+        Row("dc-attpool/pretrain", f"{DCAP} --phase pretrain", paper="20.14"),
+        Row("gap-attpool/pretrain", f"{DCAP} --pretraining gap --phase pretrain", paper="20.14"),
+    ],
+    "dcap-more": [
+        Row("dcap-fc100", "dcap --data fc100 --preset small"),
+        Row("dcap-hour", f"{DCAP} --epochs 60 --crop-area 0.6 --finetune-epochs 3"),
+        Row("dcap-resnet12", "dcap --data cifar-fs --preset paper --image-size 32 --poolings 3"),
+    ],
+    "hct-6": [  # the paper's figures in the next tables are of ViT-S/8 on miniImageNet
+        Row("hct/stage1", STAGE1, paper="71.27 / 84.68"),
+        Row("dino", f"{STAGE1} --class-weight 0 --patch-weight 0", paper="61.57 / 75.51"),
+        Row("dino-ce", f"{STAGE1} --class-weight 0 --patch-weight 0 --ce-weight 1", paper="66.81 / 80.27"),
+        Row("dino-patch", f"{STAGE1} --class-weight 0", paper="63.17 / 78.59"),
+        Row("dino-class", f"{STAGE1} --patch-weight 0", paper="68.95 / 82.83"),
+        Row("supervised", f"{STAGE1} --dino-weight 0 --class-weight 0 --patch-weight 0 --ce-weight 1", paper="52.92 / 65.04"),
+        Row("paper-reading", f"{STAGE1} --surrogate-loss paper"),
+        Row("fast-surrogates", f"{STAGE1} --surrogate-lr 1 --surrogate-decay 1"),
+    ],
+    "hct-pooling": [
+        Row("hct", HCT, STAGES, paper="71.27, 74.74, 72.66 by stage"),
+        Row("pool-grid", f"{HCT} --init hct --pooling grid", STAGES),
+        Row("pool-released", f"{HCT} --init hct --pooling released", STAGES),
+        Row("pool-filter", f"{HCT} --init hct --solver filter", STAGES),
+    ],
+    "hct-classifiers": [Row("hct", HCT, "--classifier centroid nearest linear")],
+}
+
+
+def run_row(row: Row, args: Any, table: str) -> dict[str, Any]:
+    """Train and score one row unless that is done, and return its record with its tasks' accuracies."""
+    name, _, phase = row.name.partition("/")  # RUN/PHASE is that phase of a run that another row finishes
+    words, suffix = row.train.split(), f"-seed{args.seed}" * bool(args.seed)
+    if "--init" in words:
+        place = words.index("--init") + 1
+        source = next(other for rows in TABLES.values() for other in rows if other.name == words[place])
+        first = evaluate.METHODS[words[0]].PHASES[0]
+        train_row(f"{source.train} --phase {first}".split(), args.runs / (source.name + suffix), args)
+        words[place] = str(args.runs / (source.name + suffix))
+    train_row(words, folder := args.runs / (name + suffix), args)
+
+    if not (path := folder / f"{table}.scores").exists():
+        target = evaluate.phase_file(folder, phase) if phase else folder
+        flags = evaluate.make_parser().parse_args([str(target), *row.evaluate.split(), "--workers", "0"])
+        flags.data_dir = args.data_dir
+        scores, tasks = evaluate.benchmark(flags, evaluate.start(None))
+        train.write(path, {"scores": scores, "tasks": tasks})
+    result: dict[str, Any] = torch.load(path, weights_only=True)
+    for score in result["scores"]:
+        score["data"] = Path(score["data"]).name
+    phases = [evaluate.read_checkpoint(path) for path in sorted(folder.glob(f"{phase or '*'}-last.pt"))]
+    return result | dict(
+        command=f"python train.py {row.train}" + f" --seed {args.seed}" * bool(args.seed),
+        settings=phases[0]["settings"], torch=str(torch.__version__),
+        phases={p["phase"]: dict(steps=p["step"], minutes=round(p["seconds"] / 60, 1), hardware=p["hardware"],
+                                 last_validation=p["validation"], held_out=p.get("held_out")) for p in phases},
+    )
+
+
+def train_row(words: list[str], folder: Path, args: Any) -> None:
+    """Run or resume `train.py words` in `folder`."""
+    if "MINI" in words and not args.data:
+        raise ValueError("this table needs miniImageNet: give --data PATH")
+    extra = ["--out", folder, "--report", "none", "--seed", args.seed]
+    for flag in ("data", "data_dir"):
+        extra += [train.flag(flag), getattr(args, flag)] if getattr(args, flag) else []
+    train.train([*words, *map(str, extra)])
+
+
+def print_table(rows: list[Row], records: dict[str, Any]) -> None:
+    """Print a table in Markdown: a line for each row, stage and classifier."""
+    print("| Row | 1-shot | 5-shot | Against the first row | Minutes | The paper's |\n|" + " --- |" * 6)
+    for row in rows:
+        if not (names := [name for name in records if re.sub(r"-seed\d+$", "", name) == row.name]):
+            print(f"| {row.name} | not run | | | | {row.paper} |")
+        for name in names:
+            lines: dict[str, list[dict[str, Any]]] = {}
+            for score in records[name]["scores"]:
+                detail = f", stage {score['stage']}" * ("--stage" in row.evaluate)
+                lines.setdefault(detail + f", {score['classifier']}" * ("--classifier" in row.evaluate), []).append(score)
+            minutes = sum(phase["minutes"] for phase in records[name]["phases"].values())
+            for detail, scores in lines.items():
+                ours = " | ".join(f"{s['accuracy']:.2f} ± {s['ci95']:.2f}" for s in scores)
+                paired = " / ".join(f"{s['difference']:+.2f} ± {s['paired_ci95']:.2f}" for s in scores if "difference" in s)
+                print(f"| {name}{detail} | {ours} | {paired} | {minutes:.0f} | {row.paper} |")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    with evaluate.command():
+        parser = evaluate.Parser(__doc__)
+        add = parser.add_argument
+        add("table", choices=TABLES, metavar="TABLE", help=", ".join(TABLES))
+        add("--rows", nargs="+", metavar="NAME", help="run only these, and the first (default: all)")
+        add("--print", action="store_true", help="run nothing; print the saved results")
+        add("--seed", type=evaluate.at_least(0), default=0, help="of the training runs (default: 0)")
+        add("--data", metavar="PATH", help="miniImageNet for dcap-iii, or other data for any table")
+        add("--data-dir", metavar="DIR", help="where cifar-fs and fc100 are kept")
+        add("--runs", type=Path, default=Path("runs"), metavar="DIR", help="for the run folders (default: runs)")
+        add("--results", type=Path, default=Path("docs/results"), metavar="DIR", help="(default: docs/results)")
+        args = parser.parse_args(argv)
+        rows, path = TABLES[args.table], args.results / f"{args.table}.json"
+        if unknown := set(args.rows or []) - {row.name for row in rows}:
+            parser.error(f"{args.table} has no row {min(unknown)}")
+        records, reference = json.loads(path.read_bytes()) if path.exists() else {}, None
+        for row in [] if args.print else [r for r in rows if r is rows[0] or r.name in (args.rows or [r.name])]:
+            record = run_row(row, args, args.table)
+            tasks, source = record.pop("tasks"), record["scores"][0]["data"]
+            if reference is None:
+                reference = tasks, source
+            elif (tasks.shape, source) == (reference[0].shape, reference[1]):  # then the tasks are the same
+                for score, difference in zip(record["scores"], tasks - reference[0], strict=True):
+                    score["difference"], score["paired_ci95"] = evaluate.mean_and_interval(difference)
+            records[row.name + f"-seed{args.seed}" * bool(args.seed)] = record
+            args.results.mkdir(parents=True, exist_ok=True)
+            train.write(path, json.dumps(records, indent=1).encode() + b"\n")
+        print_table(rows, records)
+
+
+if __name__ == "__main__":
+    main()
