@@ -30,6 +30,7 @@ import tarfile
 import time
 import unicodedata
 import urllib.request
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -39,7 +40,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 T = TypeVar("T")
@@ -82,7 +83,7 @@ def open_image(file: str | Path | IO[bytes]) -> Image.Image:
             image = ImageOps.exif_transpose(opened)  # this decodes it
     except Image.DecompressionBombError:
         raise ValueError(f"{file} has more than {MAX_PIXELS:,} pixels: scale it down") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError(f"{file} is not an image that can be decoded ({', '.join(FORMATS)})") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise ValueError(f"{file} cannot be read ({error}): replace or remove it") from None
@@ -164,7 +165,7 @@ def from_arrays(images: np.ndarray, names: Sequence[str], layout: str) -> Split:
 
 def from_files(files: dict[str, list[str]], layout: str) -> Split:
     """A split from each class's image files. Both are sorted, so the order on disk changes nothing."""
-    classes = sorted(files)
+    classes = sorted(files, key=lambda name: (key(name), name))
     labels = np.repeat(np.arange(len(classes)), [len(files[name]) for name in classes])
     paths = [path for name in classes for path in sorted(files[name], key=lambda path: (key(path), path))]
     return Split(classes, labels, np.array(paths), layout)
@@ -300,10 +301,11 @@ def from_csv(tables: dict[str, Path], split: str, folder: Path) -> Split:
         for tail in {"/".join(parts[-depth:]) for depth in (1, 2, 3)}:
             for name in {tail, os.path.splitext(tail)[0]}:
                 index.setdefault(name, []).append(image)
-    spelling: dict[str, str] = {}  # "cat" and "Cat" are one class
+    counts = Counter(label for pairs in rows.values() for _, label in pairs)
+    spelling = {key(label): label for label in sorted(counts, key=lambda c: (counts[c], c))}  # "Cat" joins "cat"
     owner: dict[str, tuple[str, str]] = {}
-    for name, (file, label) in sorted(((name, pair) for name in rows for pair in rows[name]), reverse=True):
-        label = spelling.setdefault(key(label), label)
+    for name, file, written in ((part, *pair) for part, pairs in rows.items() for pair in pairs):
+        label = spelling[key(written)]
         matches = index.get(key(f"{label}/{file}")) or index.get("/".join(key(file).split("/")[-3:]), [])
         if len(matches) != 1 and name == split:
             raise ValueError(f"{tables[name]} lists {file}, but {len(matches)} images under {folder} have that name")
@@ -586,7 +588,8 @@ def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
     if image.shape[:2] == (height, width):
         return image
     planes = torch.from_numpy(np.ascontiguousarray(image)[None].transpose(0, 3, 1, 2))
-    return F.interpolate(planes, (height, width), mode="bicubic", antialias=True).numpy()[0].transpose(1, 2, 0)
+    resized: Tensor = F.interpolate(planes, (height, width), mode="bicubic", antialias=True)
+    return resized.numpy()[0].transpose(1, 2, 0)
 
 
 def centre_crop(image: np.ndarray, size: int, share: float = 1.0) -> np.ndarray:

@@ -132,8 +132,7 @@ class Residual(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, inputs, h, w) to (B, outputs, h, w)."""
-        summed: Tensor = self.body(x).add_(self.shortcut(x))
-        return summed
+        return self.body(x).add_(self.shortcut(x))
 
 
 def make_backbone(name: str, poolings: int = 4) -> nn.Sequential:

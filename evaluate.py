@@ -154,7 +154,7 @@ def task_accuracies(
     accuracy is the mean of its classes' accuracies, so large classes weigh no more than small ones.
     The tasks depend on the labels and the seed, so two models can be compared on the same ones.
     """
-    features = torch.as_tensor(features).float()
+    features = (features if isinstance(features, Tensor) else torch.from_numpy(features)).float()
     labels = torch.as_tensor(labels, device=features.device)
     if way < 2 or min(shot, tasks, 1 if queries is None else queries) < 1:
         raise ValueError("tasks need a way of 2 or more, and 1 or more shots, queries and tasks")
@@ -390,7 +390,7 @@ def benchmark(args: argparse.Namespace, device: torch.device) -> tuple[list[Reco
     checkpoint = read_checkpoint(find_checkpoint(args.run))
     method, run = METHODS[checkpoint["method"]], checkpoint["run"]
     way, shots, tasks = args.way or run["way"], args.shot or run["shot"], args.tasks or method.TEST_TASKS
-    queries = args.queries or ("all" if method.TEST_ALL_QUERIES else run["queries"])
+    queries: Any = args.queries or ("all" if method.TEST_ALL_QUERIES else run["queries"])
     count, outside = None if queries == "all" else queries, checkpoint["outside_data"] or ""
     split = run_split(checkpoint, args.split, args.data, args.data_dir)
     data.check_tasks(split, args.split, way, max(shots) + (count or 1), "--shot or --queries")

@@ -513,7 +513,7 @@ class Phase(nn.Module):
 
         cold, warm = s.teacher_temperature
         temperature, weights = cold + (warm - cold) * min(epoch / 30, 1), self.loss_weights(epoch)
-        losses, log = [], {}
+        losses, log = [], dict[str, Tensor]()
         with torch.autocast(labels.device.type, enabled=False):  # heads and losses in float32
             for i, objective in enumerate(self.objectives):
                 tokens = torch.cat([cls(outputs[i]) for outputs in student], dim=1)

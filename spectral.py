@@ -108,7 +108,7 @@ def step_polynomials(degree: int = 7, steps: int = 257) -> np.ndarray:
     """
     theta, j = np.linspace(0, np.pi, steps)[:, None], np.arange(degree + 1)
     series = np.where(j == 0, 1, 2) * theta / np.pi * np.sinc(j * theta / np.pi)
-    to_powers = [np.pad(np.polynomial.chebyshev.cheb2poly([0] * i + [1]), (0, degree - i)) for i in j]
+    to_powers = [np.pad(np.polynomial.chebyshev.cheb2poly([0] * i + [1]), (0, degree - i)) for i in j.tolist()]
     return np.asarray(series @ np.stack(to_powers))
 
 

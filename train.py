@@ -94,7 +94,7 @@ def add_settings(parser: argparse.ArgumentParser, settings: type, small: Record)
         inner = typing.get_args(kind)
         if kind is bool:
             options = dict(action=argparse.BooleanOptionalAction)
-        elif typing.get_origin(kind) is typing.Literal:
+        elif inner and isinstance(inner[0], str):  # a Literal
             options = dict(choices=inner)
         elif inner:  # a tuple
             options = dict(type=evaluate.at_least(0, inner[0]), nargs="+" if ... in inner else len(inner), metavar="V")
@@ -178,7 +178,7 @@ def plan(argv: Sequence[str]) -> Run:
     args = make_parser(name).parse_args(argv)
     first, second = method.PHASES
     known = {"data", "preset", "init", *(f.name for f in fields(RunSettings) + fields(method.Settings))}
-    given = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(args).items() if k in known and v is not None}
+    given: Record = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(args).items() if k in known and v is not None}
 
     def data_and_preset() -> tuple[str, str]:
         source = given.get("data", "demo")

@@ -71,9 +71,9 @@ def draw_rows(figure: Any, rows: Rows) -> None:
     columns = len(rows["image"])
     figure.set_size_inches(1.9 * columns + 1, 1.9 * len(rows))
     for axes, (name, row) in zip(figure.subplots(len(rows), columns, squeeze=False), rows.items(), strict=True):
-        low, high = (0, 1) if name.startswith("cosines") else np.quantile(row, (0, 0.995))
+        low, high = (0, 1) if name.startswith("cosines") else np.quantile(row.numpy(), (0, 0.995))
         for axis, picture in zip(axes, row, strict=True):
-            shown = axis.imshow(picture.clamp(0, 1), cmap="inferno", vmin=low, vmax=high)
+            shown = axis.imshow(picture.clamp(0, 1).numpy(), cmap="inferno", vmin=low, vmax=high)
             axis.set(xticks=[], yticks=[])
         axes[0].set_ylabel(name, fontsize=9, parse_math=False)
         if row.ndim == 3:

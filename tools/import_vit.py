@@ -118,7 +118,7 @@ def import_vit(source: str, out: Path, heads: int | None = None, image_size: int
         weights, heads = read_hub(source)
         found = {"model": weights}
     settings = measure(found["model"], heads, image_size)
-    checkpoint = dict(
+    checkpoint: train.Record = dict(
         format=evaluate.FORMAT, method="hct", phase="stage1", settings=asdict(settings),
         run=dict(asdict(train.RunSettings()), data=None, data_dir=data.DATA_DIR, init=None, flags={}),
         outside_data=Path(source).resolve().name if Path(source).exists() else source,
