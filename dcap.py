@@ -88,7 +88,7 @@ class Settings(FirstSettings):
 
 # What `--preset small` changes, chosen on CIFAR-FS's validation classes.
 SMALL: dict[str, Any] = dict(
-    backbone="conv4-64", poolings=3, image_size=32, epochs=12, batch_size=128, finetune_epochs=1,
+    backbone="conv4-64", poolings=3, image_size=32, epochs=12, batch_size=128, finetune_epochs=1, finetune_lr=0.01,
 )
 DEMO: dict[str, Any] = dict(epochs=5, batch_size=64, finetune_epochs=0.08)  # and again on the demo set
 PHASES = ("pretrain", "finetune")
@@ -335,7 +335,8 @@ class Finetune(Phase):
             terms["meta"] = meta_loss(embeddings.unflatten(0, labels.shape), self.shot)  # Eq. 9
             logits = model.classifier(of_queries(descriptors))
             terms["dense"] = dense_loss(logits, of_queries(labels.flatten()), smoothing)  # Eq. 11
-        loss = s.meta_weight * terms["meta"] + s.entropy_weight * terms.get("entropy", 0) + s.dense_weight * terms["dense"]
+        eta, beta, gamma = s.meta_weight, s.entropy_weight, s.dense_weight
+        loss = eta * terms["meta"] + beta * terms.get("entropy", 0) + gamma * terms["dense"]  # Eq. 12
         return loss, {name: term.detach() for name, term in terms.items()}
 
 

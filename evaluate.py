@@ -378,7 +378,8 @@ def run_split(checkpoint: Record, name: str, source: str | None = None, data_dir
     if source is None:
         raise ValueError(f"{checkpoint['path']} was imported and has no data of its own: give --data")
     on_rank_zero(lambda: data.locate(source, data_dir))
-    split = data.load_split(source, name, data_dir, checkpoint["classes"] if data.identify(source) == run["data"] else None)
+    recorded = checkpoint["classes"] if data.identify(source) == run["data"] else None
+    split = data.load_split(source, name, data_dir, recorded)
     if seen := {*map(data.key, split.classes)} & {*map(data.key, checkpoint["trained_on"])}:
         data.say(f"warning: {len(seen)} of these {len(split.classes)} classes were trained on, so this is no "
                  f"few-shot result: {', '.join(sorted(seen)[:12])}")
@@ -396,13 +397,15 @@ def benchmark(args: argparse.Namespace, device: torch.device) -> tuple[list[Reco
     data.check_tasks(split, args.split, way, max(shots) + (count or 1), "--shot or --queries")
     if count is None and np.ptp(np.bincount(split.labels)):
         data.say("note: the classes differ in size; each weighs the same in a task's accuracy")
-    protocol = dict(data=args.data or run["data"], split=args.split, way=way, queries=queries, tasks=tasks, seed=args.seed)
+    source = args.data or run["data"]
+    protocol = dict(data=source, split=args.split, way=way, queries=queries, tasks=tasks, seed=args.seed)
 
     rows, accuracies = list[Record](), []
     for path, its_shots in itertools.groupby(shots, lambda shot: find_checkpoint(args.run, shot)):
         checkpoint = read_checkpoint(path)
         stages = args.stage or [chosen_stage(checkpoint)]
-        features = embed(build_model(checkpoint, max(stages), args.teacher).to(device), split, args.batch_size, args.workers)
+        model = build_model(checkpoint, max(stages), args.teacher).to(device)
+        features = embed(model, split, args.batch_size, args.workers)
         if args.save_features and not rows:
             save(args.save_features, features=features[:, stages[0] - 1], labels=split.labels, paths=split.paths,
                  classes=split.classes, outside_data=outside)
@@ -540,7 +543,7 @@ def add_machine_flags(group: Any) -> None:
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     group.add_argument("--workers", type=at_least(0), metavar="N",
                        help="loader workers of each process (default: 0 on a CPU, up to 12 on a GPU)")
-    group.add_argument("--data-dir", metavar="DIR", help=f"where cifar-fs and fc100 are kept (default: {data.DATA_DIR})")
+    group.add_argument("--data-dir", metavar="DIR", help=f"keeps cifar-fs and fc100 (default: {data.DATA_DIR})")
 
 
 def make_parser() -> Parser:

@@ -125,12 +125,12 @@ class Settings(FirstSettings):
 # What `--preset small` changes, chosen on CIFAR-FS's validation classes. A short schedule needs a far
 # heavier class loss, and slow surrogates: at the weights' own rate they drift together.
 SMALL: dict[str, Any] = dict(
-    image_size=32, patch=4, width=96, depth=4, heads=3, drop_path=0.0,
-    head_hidden=512, head_bottleneck=128, head_out=1024, local_scale=0.5, local_views=2,
-    class_weight=10.0, surrogate_lr=0.03, surrogate_decay=0.0, teacher_momentum=0.99,
-    epochs=6, warmup_epochs=0.5, batch_size=64, lr=1.5e-3,
-    stage2_depth=1, stage2_epochs=0.5, stage2_schedule=0, stage2_warmup_epochs=0.05,
-    stage2_batch_size=64, stage2_lr=1e-3,
+    image_size=32, patch=8, width=96, depth=4, heads=3, position_start="waves", drop_path=0.0,
+    head_hidden=256, head_bottleneck=128, head_out=256,
+    local_scale=0.5, local_views=0, global_area=(0.6, 1.0), colour=0.25, test_crop=1.0,
+    class_weight=60.0, surrogate_lr=0.03, surrogate_decay=0.0, teacher_momentum=0.99,
+    epochs=6, warmup_epochs=0.5, batch_size=64, lr=1e-3,
+    stage2_depth=1, stage2_epochs=1, stage2_schedule=0, stage2_warmup_epochs=0.1, stage2_batch_size=64, stage2_lr=1e-3,
 )
 DEMO: dict[str, Any] = dict(epochs=6)  # and what it changes again on the demo set
 PHASES = ("stage1", "stage2")

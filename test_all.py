@@ -55,8 +55,22 @@ posix = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signal
 cases = pytest.mark.parametrize
 CPU = torch.device("cpu")
 
-TINY_HCT = dict(image_size=16, patch=4, width=16, depth=2, heads=2, head_hidden=24, head_bottleneck=8, head_out=20,
-                local_scale=0.75, local_views=2, stage2_depth=2, drop_path=0.0, batch_size=4, stage2_batch_size=4)
+TINY_HCT = dict(
+    image_size=16,
+    patch=4,
+    width=16,
+    depth=2,
+    heads=2,
+    head_hidden=24,
+    head_bottleneck=8,
+    head_out=20,
+    local_scale=0.75,
+    local_views=2,
+    stage2_depth=2,
+    drop_path=0.0,
+    batch_size=4,
+    stage2_batch_size=4,
+)
 TINY_DCAP = dict(backbone="conv4-32", image_size=16, poolings=2)
 FLAGS = {
     "dcap": "--backbone conv4-32 --poolings 2 --epochs 2 --batch-size 16 --lr 0.02 --finetune-queries 2 2 "
@@ -137,7 +151,9 @@ def assert_same_run(one, other, method):
 
 
 def python(*arguments, cwd=ROOT):
-    result = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=900)
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=900
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result
 
@@ -250,7 +266,12 @@ class TestSpectral:
 
     def test_refusals(self):
         tokens, logits, adjacency = self.inputs()
-        for k, solver, message in ((0, "eigh", "k must"), (36, "eigh", "k must"), (2, "filter", "N/8"), (5, "x", "solver")):
+        for k, solver, message in (
+            (0, "eigh", "k must"),
+            (36, "eigh", "k must"),
+            (2, "filter", "N/8"),
+            (5, "x", "solver"),
+        ):
             with pytest.raises(ValueError, match=message):
                 spectral.spectral_pool(tokens, logits, adjacency, k, solver)
         logits[1, 0, 1] = math.nan
@@ -271,14 +292,24 @@ class TestSpectral:
         tokens, logits = (torch.from_numpy(stored[name]).float() for name in ("tokens", "logits"))
         for solver in ("eigh", "filter"):
             labels = spectral.spectral_pool(tokens, logits, adjacency, k, solver)[1]
-            quality.append(np.mean([(baselines.normalised_cut(a, adjacency, each), baselines.variance_kept(x, each))
-                                    for x, a, each in zip(tokens, logits, labels, strict=True)], axis=0))
+            quality.append(
+                np.mean(
+                    [
+                        (baselines.normalised_cut(a, adjacency, each), baselines.variance_kept(x, each))
+                        for x, a, each in zip(tokens, logits, labels, strict=True)
+                    ],
+                    axis=0,
+                )
+            )
         (cut, kept), (filter_cut, filter_kept) = quality
         assert filter_cut < cut * (1 + cut_slack) and filter_kept > kept - kept_slack
 
     @real_data
     def test_real_attention_gives_the_plain_loops_partition(self):
-        logits, adjacency = torch.from_numpy(np.load(REAL / "attention.npz")["logits"]).double(), spectral.grid_adjacency(28, 28)
+        logits, adjacency = (
+            torch.from_numpy(np.load(REAL / "attention.npz")["logits"]).double(),
+            spectral.grid_adjacency(28, 28),
+        )
         labels = spectral.spectral_pool(logits[..., :1], logits, adjacency, 392)[1]
         assert all(same_partition(labels[b], baselines.cluster(logits[b], adjacency, 392)) for b in range(4))
 
@@ -298,14 +329,24 @@ def assert_same_gradients(loss, wanted, parameters):
 
 
 class TestDcap:
-    @cases(("name", "widths"), [("conv4-32", [32] * 4), ("conv4-64", [64] * 4), ("conv4-128", [64, 64, 128, 128]),
-                                ("conv4-256", [64, 96, 128, 256]), ("resnet12", [64, 128, 256, 512])])
+    @cases(
+        ("name", "widths"),
+        [
+            ("conv4-32", [32] * 4),
+            ("conv4-64", [64] * 4),
+            ("conv4-128", [64, 64, 128, 128]),
+            ("conv4-256", [64, 96, 128, 256]),
+            ("resnet12", [64, 128, 256, 512]),
+        ],
+    )
     def test_backbones(self, name, widths):
         backbone, x = dcap.make_backbone(name), torch.randn(2, 3, 84, 84)
         maps = backbone(x)
         assert maps.shape == (2, widths[-1], 5, 5)
         assert [next(block.parameters()).shape[0] for block in backbone] == widths
-        assert_close(maps, baselines.backbone(dict(backbone.named_parameters(prefix="backbone")), x, 4), atol=1e-4, rtol=0)
+        assert_close(
+            maps, baselines.backbone(dict(backbone.named_parameters(prefix="backbone")), x, 4), atol=1e-4, rtol=0
+        )
 
     @cases("pretraining", ["dense", "gap"])
     def test_eq6_and_eq7(self, pretraining):
@@ -313,12 +354,16 @@ class TestDcap:
         images, labels = torch.randn(3, 3, 16, 16), torch.tensor([6, 0, 2])
         maps = phase.model.backbone(images)
         cells = maps.flatten(2).mT if pretraining == "dense" else maps.mean(dim=(2, 3))[:, None]
-        losses = [smoothed_cross_entropy(phase.model.classifier(cell), labels[b], 0.1) for b in range(3) for cell in cells[b]]
+        losses = [
+            smoothed_cross_entropy(phase.model.classifier(cell), labels[b], 0.1) for b in range(3) for cell in cells[b]
+        ]
         assert_close(phase([images[:, None]], labels, 0)[0], sum(losses) / len(losses))
 
     @cases(("pooling", "gradient"), [("attentive", False), ("attentive", True), ("gap", False)])
     def test_eq4_5_and_8_to_12(self, pooling, gradient):
-        settings = dcap.Settings(**TINY_DCAP, pooling=pooling, smoothing_gradient=gradient, attention_bias=0, meta_weight=0.7)
+        settings = dcap.Settings(
+            **TINY_DCAP, pooling=pooling, smoothing_gradient=gradient, attention_bias=0, meta_weight=0.7
+        )
         phase = dcap.Finetune(settings, 7, shot=2).double()
         model, images = phase.model, torch.randn(2, 3, 4, 1, 3, 8, 8, dtype=torch.float64)
         labels = torch.tensor([[5, 1, 6], [0, 5, 3]])[..., None].expand(2, 3, 4)
@@ -327,8 +372,12 @@ class TestDcap:
         def pool(cells):
             if pooling == "gap":
                 return cells.mean(0), None
-            a = torch.cat([model.pooling.score(model.pooling.hidden(torch.cat([cells.mean(0), cell])).relu()).sigmoid()
-                           for cell in cells])
+            a = torch.cat(
+                [
+                    model.pooling.score(model.pooling.hidden(torch.cat([cells.mean(0), cell])).relu()).sigmoid()
+                    for cell in cells
+                ]
+            )
             return sum(a[j] / a.sum() * cell for j, cell in enumerate(cells)), a
 
         total = 0
@@ -345,13 +394,17 @@ class TestDcap:
                 epsilon = 1 - (a[j] if gradient else a[j].item())
                 total = total + 0.1 * a[j] / a.sum() * (a[j] / a.sum()).log()
                 total = total + 0.5 * smoothed_cross_entropy(model.classifier(cell), label, epsilon) / len(cells)
-        assert_same_gradients(phase([images], labels, 0)[0], total / 12, [p for p in model.parameters() if p.requires_grad])
+        assert_same_gradients(
+            phase([images], labels, 0)[0], total / 12, [p for p in model.parameters() if p.requires_grad]
+        )
         assert_close(model(images.flatten(0, 3))[5], pool(maps[0, 1, 1])[0])  # evaluation pools the same way
 
     @cases("pretraining", ["dense", "gap", "none"])
     @cases("pooling", ["attentive", "gap"])
     def test_table_iv_variants(self, pretraining, pooling, tiny, tmp_path):
-        train.main(argv("dcap", tiny, tmp_path, f"--pretraining {pretraining} --pooling {pooling} --shot 1 --max-steps 2"))
+        train.main(
+            argv("dcap", tiny, tmp_path, f"--pretraining {pretraining} --pooling {pooling} --shot 1 --max-steps 2")
+        )
         tuned = state(tmp_path, "finetune-1shot")
         assert ("model.pooling.score.bias" in tuned) == (pooling == "attentive")
         assert (tmp_path / "pretrain-last.pt").exists() == (pretraining != "none")
@@ -360,7 +413,10 @@ class TestDcap:
             before = dcap.Finetune(dcap.Settings(**TINY_DCAP, pooling=pooling), 6, 1).state_dict()
         else:
             before = state(tmp_path, "pretrain")
-        for name, frozen in (("model.classifier.weight", pretraining != "none"), ("model.backbone.0.0.0.weight", False)):
+        for name, frozen in (
+            ("model.classifier.weight", pretraining != "none"),
+            ("model.backbone.0.0.0.weight", False),
+        ):
             assert torch.equal(tuned[name], before[name]) == frozen
             assert_close(tuned[name], before[name], atol=0.05, rtol=0)
 
@@ -373,7 +429,10 @@ class TestDcap:
                 found += [group["lr"] for group in optimizer.param_groups if group["params"]]
             return pytest.approx(found)
 
-        pretrain, finetune = dcap.Pretrain(dcap.Settings(**TINY_DCAP), 64, 38_400), dcap.Finetune(dcap.Settings(**TINY_DCAP), 64, 1)
+        pretrain, finetune = (
+            dcap.Pretrain(dcap.Settings(**TINY_DCAP), 64, 38_400),
+            dcap.Finetune(dcap.Settings(**TINY_DCAP), 64, 1),
+        )
         assert (pretrain.steps, finetune.steps) == (13_500, 5000)
         assert rates(pretrain, 0, 10_799, 10_800) == [0.1, 0.1, 0.01]
         assert rates(finetune, 3999, 4000) == [1e-3, 1e-2, 1e-4, 1e-3]
@@ -427,7 +486,9 @@ class TestHct:
     @cases("reading", ["released", "paper"])
     def test_eq1_and_5_to_7_and_9(self, reading):
         phase, views = self.phase(surrogate_loss=reading)
-        wanted, _ = baselines.stage1_loss(phase.state_dict(keep_vars=True), views, self.labels, 2, 0.055, reading == "released")
+        wanted, _ = baselines.stage1_loss(
+            phase.state_dict(keep_vars=True), views, self.labels, 2, 0.055, reading == "released"
+        )
         loss, _ = phase(views, self.labels, step=150)  # epoch 15: half-way through the temperature's rise
         assert_same_gradients(loss, wanted, [p for p in phase.parameters() if p.requires_grad])
         loss.backward()
@@ -477,19 +538,27 @@ class TestHct:
                 tokens, logits = baselines.vit(w, f"{who}.sets.{index}", x, 2)
                 outputs.append(tokens[0, 0].float())
                 k = math.ceil((tokens.shape[1] - 1) / 2)
-                pooled, _, adjacency = spectral.spectral_pool(tokens[:, 1:], logits.mean(dim=1)[:, 1:, 1:].float(), adjacency, k)
+                pooled, _, adjacency = spectral.spectral_pool(
+                    tokens[:, 1:], logits.mean(dim=1)[:, 1:, 1:].float(), adjacency, k
+                )
                 x = torch.cat([tokens[:, :1], pooled], dim=1)
             return torch.stack(outputs)
 
         every = [view[:, i] for view in views for i in range(2)]
-        student, teacher = ([torch.stack([cascade(who, image) for image in view]) for view in every] for who in ("student", "teacher"))
+        student, teacher = (
+            [torch.stack([cascade(who, image) for image in view]) for view in every] for who in ("student", "teacher")
+        )
         wanted = 0
         for i in range(2):
             s = [baselines.head(w, f"objectives.{i}.head", view[:, i + 1]) for view in student]
             t = [baselines.head(w, f"objectives.{i}.teacher_head", view[:, i + 1]) for view in teacher[:2]]
             wanted = wanted + baselines.dino_loss(s, t, w[f"objectives.{i}.centre"], 0.04)
-            wanted = wanted + 30 * baselines.surrogate_loss(s[:2], w[f"objectives.{i}.surrogates.class"][self.labels], True)
-        assert_same_gradients(phase(views, self.labels, 0)[0], wanted, [p for p in phase.parameters() if p.requires_grad])
+            wanted = wanted + 30 * baselines.surrogate_loss(
+                s[:2], w[f"objectives.{i}.surrogates.class"][self.labels], True
+            )
+        assert_same_gradients(
+            phase(views, self.labels, 0)[0], wanted, [p for p in phase.parameters() if p.requires_grad]
+        )
 
     @cases(("name", "one_by_one", "moving"), [("stage2", False, "12"), ("stage2", True, "1"), ("stage3", True, "2")])
     def test_frozen_transformers_stay_bit_identical_and_run_once(self, name, one_by_one, moving):
@@ -498,11 +567,22 @@ class TestHct:
         phase.student.sets[0].register_forward_hook(lambda vit, *_: calls.append(vit.training))
         phase.train()(views, self.labels, 0)[0].backward()
         phase.update(optimizer, 0)
-        changed = {k.split(".")[2] for k, v in phase.state_dict().items() if ".sets." in k and not torch.equal(v, before[k])}
+        changed = {
+            k.split(".")[2] for k, v in phase.state_dict().items() if ".sets." in k and not torch.equal(v, before[k])
+        }
         assert changed == set(moving) and calls == [False, False]  # the global views, then the local ones
 
-    @cases(("weights", "terms"), [((1, 0, 0, 0), "dino"), ((1, 0, 0, 1), "dino ce"), ((1, 0, 0.1, 0), "dino patch"),
-                                  ((1, 1, 0, 0), "dino class"), ((1, 1, 0.1, 0), "dino class patch"), ((0, 0, 0, 1), "ce")])
+    @cases(
+        ("weights", "terms"),
+        [
+            ((1, 0, 0, 0), "dino"),
+            ((1, 0, 0, 1), "dino ce"),
+            ((1, 0, 0.1, 0), "dino patch"),
+            ((1, 1, 0, 0), "dino class"),
+            ((1, 1, 0.1, 0), "dino class patch"),
+            ((0, 0, 0, 1), "ce"),
+        ],
+    )
     def test_table_6_rows(self, weights, terms):
         names = ("dino", "class", "patch", "ce")
         phase, views = self.phase(**{f"{name}_weight": weight for name, weight in zip(names, weights, strict=True)})
@@ -516,11 +596,15 @@ class TestHct:
             wanted = sum(F.cross_entropy(classify(phase.student(views[0][:, i])), self.labels) for i in range(2)) / 2
             assert_close(log["ce1"], wanted)
 
-    @cases("changes", [{}, {"solver": "filter"}, {"pooling": "released"}, {"pooling": "grid"}, {"position_start": "waves"}])
+    @cases(
+        "changes", [{}, {"solver": "filter"}, {"pooling": "released"}, {"pooling": "grid"}, {"position_start": "waves"}]
+    )
     def test_flat_images_and_odd_token_counts(self, changes):
         cascade = hct.Cascade(hct.Settings(**TINY_HCT | changes | {"image_size": 20})).eval()
         outputs, _ = cascade.run(hct.Flow(torch.zeros(2, 3, 20, 20)), 0, 3, patches=True)
-        assert [out.tokens.shape[1] - 1 for out in outputs] == ([25, 15, 9] if "grid" in changes.values() else [25, 13, 7])
+        assert [out.tokens.shape[1] - 1 for out in outputs] == (
+            [25, 15, 9] if "grid" in changes.values() else [25, 13, 7]
+        )
         assert all(out.tokens.isfinite().all() for out in outputs)
 
     def test_views_round_to_whole_patches(self):
@@ -623,8 +707,18 @@ class TestData:
         assert seen.mode == "RGB" and np.abs(np.array(seen).astype(float) - wanted).max() <= 1
 
     def test_a_messy_folder(self, tmp_path, capsys):
-        write_images(tmp_path, "猫/b.PNG", "猫/A.JPG", "猫/no suffix", "猫/trip/c.png", "猫/._b.PNG", "猫/.cache/x.png",
-                     "cafe\u0301/é.png", "__MACOSX/猫/b.png", "猫/Thumbs.db")
+        write_images(
+            tmp_path,
+            "猫/b.PNG",
+            "猫/A.JPG",
+            "猫/no suffix",
+            "猫/trip/c.png",
+            "猫/._b.PNG",
+            "猫/.cache/x.png",
+            "cafe\u0301/é.png",
+            "__MACOSX/猫/b.png",
+            "猫/Thumbs.db",
+        )
         (tmp_path / "猫/notes.txt").write_text("BMW and other notes")
         (tmp_path / "猫/IMG_1.HEIC").write_bytes(b"x")
         (tmp_path / "猫/IMG_2").write_bytes(b"\0\0\0\x18ftypheic")
@@ -638,34 +732,49 @@ class TestData:
 
     @cases("names", [("train", "val", "test"), ("Meta-Train", "validation", "meta_test"), ("base", "VALID", "novel")])
     def test_split_folders(self, names, tmp_path):
-        write_images(tmp_path / "unpacked", *(f"{folder}/{label}/1.png" for folder, label in zip(names, ("train", "b", "c"), strict=True)))
+        write_images(
+            tmp_path / "unpacked",
+            *(f"{folder}/{label}/1.png" for folder, label in zip(names, ("train", "b", "c"), strict=True)),
+        )
         assert [data.load_split(tmp_path, split).classes for split in data.SPLITS] == [["train"], ["b"], ["c"]]
 
     def test_class_folders_get_a_seeded_split_that_a_run_can_pin(self, tmp_path):
         names = ["train", "test", "data", *(f"class{i}" for i in range(22))]
         write_images(tmp_path, *(f"{name}/1.png" for name in names))
         found = {split: data.load_split(tmp_path, split).classes for split in data.SPLITS}
-        assert [len(classes) for classes in found.values()] == [15, 5, 5] and sorted(sum(found.values(), [])) == sorted(names)
+        assert [len(classes) for classes in found.values()] == [15, 5, 5] and sorted(sum(found.values(), [])) == sorted(
+            names
+        )
         write_images(tmp_path, *(f"new{i}/1.png" for i in range(30)))
         assert data.load_split(tmp_path, "test", recorded=found).classes == found["test"]
 
-    @cases("text", ["cat\ndog\n", "\ufeffCat\r\n\r\n DOG \r\n", "Training classes\ncat\ndog", '"cat";;\n"dog";;\n;;', "dog,cat"])
+    @cases(
+        "text",
+        ["cat\ndog\n", "\ufeffCat\r\n\r\n DOG \r\n", "Training classes\ncat\ndog", '"cat";;\n"dog";;\n;;', "dog,cat"],
+    )
     def test_class_lists(self, text, tmp_path):
         write_images(tmp_path / "data", "cat/1.png", "dog/1.png", "eel/1.png", "fox, red/1.png")
         (lists := tmp_path / "splits/bertinetto").mkdir(parents=True)
         for name, content in (("Train.TXT", text), ("val.txt", "eel"), ("test.txt", "fox, red")):
             (lists / name).write_bytes(content.encode())
-        assert [data.load_split(tmp_path, split).classes for split in data.SPLITS] == [["cat", "dog"], ["eel"], ["fox, red"]]
+        assert [data.load_split(tmp_path, split).classes for split in data.SPLITS] == [
+            ["cat", "dog"],
+            ["eel"],
+            ["fox, red"],
+        ]
         (lists / "Train.TXT").write_text("catt\ndog")  # no title: it leaves a folder unaccounted for
         with pytest.raises(ValueError, match="'catt'"):
             data.load_split(tmp_path, "train")
 
-    @cases("text", [
-        "filename,label\na.png,cat\nb.png,dog\nc.png,cat\n",
-        "\ufeffFileName;Class\r\n\r\nC.PNG;cat\r\n;\r\nb.png;dog\r\na.png;CAT\r\n",
-        'My split, 2026\n\n"class_name"\t"image_name"\n"cat"\t"a"\n"dog"\t"b"\n"cat"\t"c"\n',
-        "sep=,\n,filename, label,\n0,images\\a.png, cat,\n1,b.png , dog,\n2,c.png, cat,\n3,c.png, cat,\n",
-    ])
+    @cases(
+        "text",
+        [
+            "filename,label\na.png,cat\nb.png,dog\nc.png,cat\n",
+            "\ufeffFileName;Class\r\n\r\nC.PNG;cat\r\n;\r\nb.png;dog\r\na.png;CAT\r\n",
+            'My split, 2026\n\n"class_name"\t"image_name"\n"cat"\t"a"\n"dog"\t"b"\n"cat"\t"c"\n',
+            "sep=,\n,filename, label,\n0,images\\a.png, cat,\n1,b.png , dog,\n2,c.png, cat,\n3,c.png, cat,\n",
+        ],
+    )
     @cases("place", ["train.csv", "split/Train.CSV"])
     def test_csv(self, text, place, tmp_path):
         write_images(tmp_path / "images", "a.png", "b.png", "c.png", "unlisted.png")
@@ -673,12 +782,19 @@ class TestData:
         (tmp_path / place).write_bytes(text.encode())
         assert listing(data.load_split(tmp_path, "train")) == [("cat", "a.png"), ("cat", "c.png"), ("dog", "b.png")]
 
-    @cases(("content", "message"), [
-        (b"a.png,cat", "no header"), (b"filename,label\nz.png,cat", "z.png"), (b"filename,label\n\na.png,", "line 3"),
-        (b"filename,label\na.png,cat\na.png,dog", "two classes"), (b"filename,label\na.png,Eel", "in both"),
-        ("filename,label".encode("utf-16"), "UTF-8"), (b"filename,label\na.png,fox,red", "line 2"),
-        (b"filename,label\nb.png,cat", "b.png in two splits"),
-    ])
+    @cases(
+        ("content", "message"),
+        [
+            (b"a.png,cat", "no header"),
+            (b"filename,label\nz.png,cat", "z.png"),
+            (b"filename,label\n\na.png,", "line 3"),
+            (b"filename,label\na.png,cat\na.png,dog", "two classes"),
+            (b"filename,label\na.png,Eel", "in both"),
+            ("filename,label".encode("utf-16"), "UTF-8"),
+            (b"filename,label\na.png,fox,red", "line 2"),
+            (b"filename,label\nb.png,cat", "b.png in two splits"),
+        ],
+    )
     def test_bad_csv(self, content, message, tmp_path):
         write_images(tmp_path / "images", "a.png", "b.png")
         (tmp_path / "train.csv").write_bytes(content)
@@ -686,8 +802,14 @@ class TestData:
         with pytest.raises(ValueError, match=message):
             data.load_split(tmp_path, "train")
 
-    @cases(("extra", "message"), [("val/Cat", "class Cat is in both"), ("train/empty", "empty holds no images"),
-                                  ("valid/x", "could be the val split")])
+    @cases(
+        ("extra", "message"),
+        [
+            ("val/Cat", "class Cat is in both"),
+            ("train/empty", "empty holds no images"),
+            ("valid/x", "could be the val split"),
+        ],
+    )
     def test_bad_folders(self, extra, message, tmp_path):
         write_images(tmp_path, "train/cat/1.png", "val/dog/1.png")
         (tmp_path / extra).mkdir(parents=True)
@@ -711,13 +833,16 @@ class TestData:
     def test_a_huge_image_is_refused_from_its_header(self, tmp_path):
         for side in (9000, 30_000):
             (tmp_path / f"{side}.ppm").write_bytes(b"P6 %d %d 255\n" % (side, side))
-        python("-c", f"""if True:
+        python(
+            "-c",
+            f"""if True:
             import data, pytest, resource
             used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (used + 10**8, -1))
             for side in (9000, 30000):
                 with pytest.raises(ValueError, match="80,000,000 pixels"):
-                    data.open_image(f"{tmp_path}/{{side}}.ppm")""")
+                    data.open_image(f"{tmp_path}/{{side}}.ppm")""",
+        )
 
     @cases(("benchmark", "sizes"), [("cifar-fs", [64, 16, 20]), ("fc100", [60, 20, 20])])
     def test_cifar(self, benchmark, sizes, cifar):
@@ -726,7 +851,9 @@ class TestData:
         assert [len(split.classes) for split in splits] == sizes and len(set(names)) == 100
         for split in splits:
             assert np.bincount(split.labels).tolist() == [3] * len(split.classes)
-            assert [names[split.array(i)[3, 5, 0]] for i in range(len(split))] == [split.classes[c] for c in split.labels]
+            assert [names[split.array(i)[3, 5, 0]] for i in range(len(split))] == [
+                split.classes[c] for c in split.labels
+            ]
             assert split.image(0).getpixel((5, 3))[1] == 3  # green is the row
         assert [path.name for path in cifar.iterdir()] == ["cifar-100-python.tar.gz"]
 
@@ -765,7 +892,9 @@ class TestData:
             monkeypatch.setenv("no_proxy", "127.0.0.1")
             monkeypatch.setattr(data, "CIFAR_URL", f"http://127.0.0.1:{server.server_port}/cifar")
             monkeypatch.setattr(data, "CIFAR_MD5", hashlib.md5(b"" if fault == "checksum" else content).hexdigest())
-            monkeypatch.setattr(data, "download", functools.partial(data.download, timeout=0.3 if fault == "stalled" else 9))
+            monkeypatch.setattr(
+                data, "download", functools.partial(data.download, timeout=0.3 if fault == "stalled" else 9)
+            )
             if fault:
                 with pytest.raises(ValueError, match="by hand and put it at .*cifar-100-python.tar.gz"):
                     data.load_split("fc100", "test", tmp_path)
@@ -784,8 +913,18 @@ class TestData:
         assert len(set(sum(classes, []))) == sum(map(len, classes)) == 60
 
     # Against Pillow, in grey levels of 255: the largest error, and the mean.
-    @cases(("operation", "largest", "mean"), [("brightness", 1.01, 0.6), ("contrast", 1.5, 0.7), ("saturation", 1.5, 0.7),
-                                              ("hue", 11, 1.5), ("grey", 0.51, 0.3), ("blur", 4, 1), ("solarise", 0.01, 0.01)])
+    @cases(
+        ("operation", "largest", "mean"),
+        [
+            ("brightness", 1.01, 0.6),
+            ("contrast", 1.5, 0.7),
+            ("saturation", 1.5, 0.7),
+            ("hue", 11, 1.5),
+            ("grey", 0.51, 0.3),
+            ("blur", 4, 1),
+            ("solarise", 0.01, 0.01),
+        ],
+    )
     def test_colour_against_pillow(self, operation, largest, mean):
         image, changes = photo(), ["brightness", "contrast", "saturation", "hue"]
         x = data.to_float(torch.tensor(np.array(image))[None])
@@ -800,14 +939,20 @@ class TestData:
                 view, wanted = data.View(64, grey=1), image.convert("L").convert("RGB")
             else:
                 view, wanted = data.View(64, solarise=(1,)), ImageOps.solarize(image)
-            error = (255 * data.colour(x, view, draws, order)[0].permute(1, 2, 0) - torch.tensor(np.array(wanted))).abs()
+            error = (
+                255 * data.colour(x, view, draws, order)[0].permute(1, 2, 0) - torch.tensor(np.array(wanted))
+            ).abs()
             error = error[5:-5, 5:-5] if operation == "blur" else error  # Pillow repeats the border's pixels
             assert error.max() <= largest and error.mean() <= mean
 
     def test_each_change_comes_with_its_chance(self):
         x, draws = torch.rand(1, 3, 4, 4).repeat(8000, 1, 1, 1), torch.rand(8000, data.COLOUR_DRAWS)
-        for options, wanted in ((dict(jitter=0.8), [0.8, 0.8]), (dict(grey=0.2), [0.2, 0.2]),
-                                (dict(blur=(1, 0.1), sigma=(1, 2)), [1, 0.1]), (dict(solarise=(0, 0.2)), [0, 0.2])):
+        for options, wanted in (
+            (dict(jitter=0.8), [0.8, 0.8]),
+            (dict(grey=0.2), [0.2, 0.2]),
+            (dict(blur=(1, 0.1), sigma=(1, 2)), [1, 0.1]),
+            (dict(solarise=(0, 0.2)), [0, 0.2]),
+        ):
             changed = (data.colour(x, data.View(4, 2, **options), draws, range(4)) - x).abs().amax(dim=(1, 2, 3)) > 1e-4
             assert changed.view(-1, 2).float().mean(dim=0).tolist() == pytest.approx(wanted, abs=0.025)
 
@@ -848,7 +993,9 @@ class TestData:
     def test_an_epoch_sees_each_image_once_and_half_are_mirrored(self):
         split = data.load_split("demo", "val")
         batches = data.Batches(split, [data.View(32)], 100)
-        first, second = (np.concatenate([batches.indices(step) for step in steps]) for steps in (range(6), range(6, 12)))
+        first, second = (
+            np.concatenate([batches.indices(step) for step in steps]) for steps in (range(6), range(6, 12))
+        )
         assert sorted(first) == sorted(second) == list(range(600)) and not np.array_equal(first, second)
         seen = data.finish(batches[0], batches.views, CPU)[0][:, 0]
         originals = data.prepare(map(split.image, first[:100]), 32)
@@ -874,7 +1021,9 @@ class TestData:
 def blobs(sizes, width=12):
     labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     labels = labels[torch.randperm(len(labels))]
-    return (torch.randn(len(sizes), width)[labels] + 1.5 * torch.randn(len(labels), width)) * (0.5 + torch.rand(len(labels), 1)), 3 * labels
+    return (torch.randn(len(sizes), width)[labels] + 1.5 * torch.randn(len(labels), width)) * (
+        0.5 + torch.rand(len(labels), 1)
+    ), 3 * labels
 
 
 class TestEvaluate:
@@ -916,7 +1065,11 @@ class TestEvaluate:
         for flags in (["--batch-size", 1], ["--workers", 2]):
             got = scored(capsys, runs / method, "--tasks", 200, *flags)
             assert [r["accuracy"] for r in got] == pytest.approx([r["accuracy"] for r in wanted], abs=0.1)
-        model, split, order = evaluate.load_model(runs / method), data.load_split(tiny, "test"), torch.randperm(24).numpy()
+        model, split, order = (
+            evaluate.load_model(runs / method),
+            data.load_split(tiny, "test"),
+            torch.randperm(24).numpy(),
+        )
         assert_close(evaluate.embed(model, split.subset(order), 5), evaluate.embed(model, split)[order])
 
     def test_each_papers_protocol_and_choice_of_model(self, runs, capsys):
@@ -925,7 +1078,9 @@ class TestEvaluate:
             (f"finetune-{shot}shot-best.pt", 1000, 3) for shot in (1, 2, 2)
         ]
         rows, scores = scored(capsys, runs / "hct"), evaluate.read_checkpoint(runs / "hct/stage2-best.pt")["validation"]
-        assert {(r["stage"], r["tasks"], r["queries"]) for r in rows} == {(scores.index(max(scores)) + 1, 10_000, "all")}
+        assert {(r["stage"], r["tasks"], r["queries"]) for r in rows} == {
+            (scores.index(max(scores)) + 1, 10_000, "all")
+        }
         assert evaluate.chosen_stage({"validation": [50, 52, 51]}) == 2
         final = json.loads((runs / "hct/results.json").read_text())
         assert [r["stage"] for r in final] == [1, 1, 2, 2, 3, 3] and [r for r in final if r["chosen"]] == rows
@@ -938,7 +1093,9 @@ class TestEvaluate:
         assert not torch.allclose(features[1], evaluate.load_model(run, stage=2, teacher=True)(images))
 
     def test_saved_features_and_tasks(self, runs, tiny, tmp_path, capsys):
-        (row,) = scored(capsys, runs / "dcap", "--shot", 2, "--save-features", tmp_path / "f", "--save-tasks", tmp_path / "t")
+        (row,) = scored(
+            capsys, runs / "dcap", "--shot", 2, "--save-features", tmp_path / "f", "--save-tasks", tmp_path / "t"
+        )
         saved, model = np.load(tmp_path / "f"), evaluate.load_model(runs / "dcap", shot=2)
         assert_close(torch.tensor(saved["features"]), model(data.prepare(map(Image.open, saved["paths"]), 16)))
         assert [Path(path).parent.name for path in saved["paths"]] == saved["classes"][saved["labels"]].tolist()
@@ -952,7 +1109,9 @@ class TestEvaluate:
         shutil.copytree(tiny, tmp_path / "data")
         next((tmp_path / "data/test").glob("*/00.png")).unlink()
         evaluate.main([str(runs / "dcap"), "--data", str(tmp_path / "data"), "--queries", "all"])
-        assert capsys.readouterr().err == "note: the classes differ in size; each weighs the same in a task's accuracy\n"
+        assert (
+            capsys.readouterr().err == "note: the classes differ in size; each weighs the same in a task's accuracy\n"
+        )
 
     def test_bad_checkpoints_are_refused(self, runs, tmp_path):
         good, path = torch.load(runs / "hct/stage1-best.pt"), tmp_path / "x.pt"
@@ -960,15 +1119,29 @@ class TestEvaluate:
         assert "holds no checkpoint" in refusal(evaluate.main, [tmp_path])
         path.write_bytes((runs / "hct/stage1-best.pt").read_bytes()[:5000])
         assert "cut off" in refusal(evaluate.main, [path])
-        for content, message in ((good["model"], "no checkpoint of"), (Trap(tmp_path / "ran"), "no checkpoint of"),
-                                 (good | {"format": 2}, "format 2"), (good | {"model": {}}, "damaged")):
+        for content, message in (
+            (good["model"], "no checkpoint of"),
+            (Trap(tmp_path / "ran"), "no checkpoint of"),
+            (good | {"format": 2}, "format 2"),
+            (good | {"model": {}}, "damaged"),
+        ):
             torch.save(content, path)
             assert message in refusal(evaluate.main, [path])
         assert not (tmp_path / "ran").exists()
 
-    @cases(("flags", "message"), [("--way 4", "there are 3: lower --way"), ("--queries 7", "8 images.*--queries"),
-                                  ("--stage 2", "no stage 2"), ("--teacher", "no teacher"), ("--tasks 0", "--tasks"),
-                                  ("--query x", "go together"), ("--device tpu", "--device"), ("--data nowhere", "nowhere")])
+    @cases(
+        ("flags", "message"),
+        [
+            ("--way 4", "there are 3: lower --way"),
+            ("--queries 7", "8 images.*--queries"),
+            ("--stage 2", "no stage 2"),
+            ("--teacher", "no teacher"),
+            ("--tasks 0", "--tasks"),
+            ("--query x", "go together"),
+            ("--device tpu", "--device"),
+            ("--data nowhere", "nowhere"),
+        ],
+    )
     def test_bad_flags(self, flags, message, runs):
         assert re.search(message, refusal(evaluate.main, [runs / "dcap", *flags.split()]))
 
@@ -979,7 +1152,9 @@ class TestEvaluate:
             path.unlink()
         rows = scored(capsys, runs / "dcap", "--support", support, "--query", tiny / "test", "--classifier", classifier)
         model, files = evaluate.load_model(runs / "dcap", shot=1), sorted(support.glob("*/*.png"))
-        known, queries = (model(data.prepare(map(Image.open, paths), 16)) for paths in (files, [r["path"] for r in rows]))
+        known, queries = (
+            model(data.prepare(map(Image.open, paths), 16)) for paths in (files, [r["path"] for r in rows])
+        )
         names, labels = sorted(os.listdir(support)), torch.tensor([0, 1, 1, 2, 2, 2])
         if classifier == "nearest":
             weights, names = F.normalize(known), [path.parent.name for path in files]
@@ -989,7 +1164,9 @@ class TestEvaluate:
             weights = baselines.linear_classifier(known, labels)
         best = (queries @ weights.T).argmax(dim=1)
         assert len(rows) == 24 and [row["label"] for row in rows] == [names[i] for i in best]
-        assert [row["score"] for row in rows] == pytest.approx(F.cosine_similarity(queries, weights[best]).tolist(), abs=1e-3)
+        assert [row["score"] for row in rows] == pytest.approx(
+            F.cosine_similarity(queries, weights[best]).tolist(), abs=1e-3
+        )
 
     def test_bad_queries_and_support(self, runs, tmp_path, capsys):
         support = write_classes(tmp_path / "support", "test", 2, 1)
@@ -1017,7 +1194,11 @@ def set_up(method, name, source, extra="", device=CPU):
 def make_comparable(patch):
     """Batch norm in eval mode, and an Adam that does not blow rounding up where a gradient is 0."""
     patch.setattr(torch.nn.BatchNorm2d, "train", lambda self, mode=True: self)
-    patch.setattr(dcap, "conv_norm", lambda *a, plain=dcap.conv_norm, **k: plain(*a, **k).apply(lambda m: setattr(m, "training", False)))
+    patch.setattr(
+        dcap,
+        "conv_norm",
+        lambda *a, plain=dcap.conv_norm, **k: plain(*a, **k).apply(lambda m: setattr(m, "training", False)),
+    )
     patch.setattr(torch.optim, "AdamW", functools.partial(torch.optim.AdamW, eps=1e-3))
 
 
@@ -1042,7 +1223,9 @@ def two_ranks(source, out):
             for phase in evaluate.METHODS[method].PHASES:
                 train.train(argv(method, source, f"{out}/{phase}", f"{COMPARABLE[method]} --max-steps 3"))
                 if phase in ("finetune", "stage2"):  # the whole first phase, then part of the second
-                    train.train(argv(method, source, f"{out}/{phase}", f"{COMPARABLE[method]} --phase {PHASES[method][0]}"))
+                    train.train(
+                        argv(method, source, f"{out}/{phase}", f"{COMPARABLE[method]} --phase {PHASES[method][0]}")
+                    )
                     train.train(argv(method, source, f"{out}/{phase}", f"{COMPARABLE[method]} --max-steps 3"))
     splits = train.share_splits(train.plan(argv("dcap", source, "unused")), None)
     splits["train"].pixels[int(rank)] = 7 + int(rank)
@@ -1052,7 +1235,9 @@ def two_ranks(source, out):
 
 
 def launch(arguments):
-    return subprocess.Popen([sys.executable, *arguments], cwd=ROOT, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    return subprocess.Popen(
+        [sys.executable, *arguments], cwd=ROOT, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
 
 
 def wait_for_step(process, folder, name, step):
@@ -1076,14 +1261,18 @@ class TestTrain:
         before = weight.detach().clone()
         assert train.Stepper(phase, CPU, torch.float32)(batches[0], batches.views, phase.steps - 1)["loss"].isfinite()
         tokens = {"stage1": (784, 144), "stage2": (784, 392, 196, 144, 72, 36)}.get(name)
-        assert shapes == ({(1 + n, 384) for n in tokens} if tokens else {(3, 84, 84), (64, 42, 42), (128, 21, 21), (256, 10, 10)})
+        assert shapes == (
+            {(1 + n, 384) for n in tokens} if tokens else {(3, 84, 84), (64, 42, 42), (128, 21, 21), (256, 10, 10)}
+        )
         assert not torch.equal(weight, before)
 
     @methods
     def test_the_log_and_the_best_checkpoint(self, method, runs):
         log = [json.loads(line) for line in (runs / method / "log.jsonl").read_text().splitlines()]
-        wanted = {"dcap": "meta entropy dense attention_mean attention_spread held_out",
-                  "hct": "dino1 class1 patch1 teacher_entropy1 class_spread1 patch_spread1 dino3 class_spread2"}
+        wanted = {
+            "dcap": "meta entropy dense attention_mean attention_spread held_out",
+            "hct": "dino1 class1 patch1 teacher_entropy1 class_spread1 patch_spread1 dino3 class_spread2",
+        }
         assert {"loss", "images_per_second", *wanted[method].split()} <= {term for entry in log for term in entry}
         for name in PHASES[method]:
             assert [e["step"] for e in log if e["phase"] == name and "loss" in e] == list(range(1, 9))
@@ -1099,8 +1288,12 @@ class TestTrain:
 
     def test_training_never_sees_held_out_or_test_images(self, tiny, tmp_path, monkeypatch):
         trained, embedded, embed, fetch = set(), set(), evaluate.embed, data.Batches.__getitem__
-        monkeypatch.setattr(evaluate, "embed", lambda m, split, **k: embedded.update(split.paths) or embed(m, split, **k))
-        monkeypatch.setattr(data.Batches, "__getitem__", lambda b, i: trained.update(b.split.paths[b.indices(i)]) or fetch(b, i))
+        monkeypatch.setattr(
+            evaluate, "embed", lambda m, split, **k: embedded.update(split.paths) or embed(m, split, **k)
+        )
+        monkeypatch.setattr(
+            data.Batches, "__getitem__", lambda b, i: trained.update(b.split.paths[b.indices(i)]) or fetch(b, i)
+        )
         train.main(argv("dcap", tiny, tmp_path, "--phase pretrain"))
         assert not trained & embedded and all(Path(path).parent.parent.name == "train" for path in trained)
         assert sorted(Path(path).parent.parent.name for path in embedded) == ["train"] * 6 + ["val"] * 24
@@ -1113,8 +1306,14 @@ class TestTrain:
             train.main(argv(method, tiny, tmp_path, f"{extra} --workers {workers} --log-every 1"))
             assert evaluate.load_model(tmp_path)(torch.zeros(1, 3, 16, 16)).isfinite().all()
         assert_same_run(tmp_path, runs / method, method)
-        resumed, unbroken = ([(e["phase"], e["step"], e["loss"]) for line in (run / "log.jsonl").read_text().splitlines()
-                              if "loss" in (e := json.loads(line))] for run in (tmp_path, runs / method))
+        resumed, unbroken = (
+            [
+                (e["phase"], e["step"], e["loss"])
+                for line in (run / "log.jsonl").read_text().splitlines()
+                if "loss" in (e := json.loads(line))
+            ]
+            for run in (tmp_path, runs / method)
+        )
         assert sorted(resumed) == sorted(unbroken)
 
     @posix
@@ -1145,7 +1344,16 @@ class TestTrain:
 
     @posix
     def test_two_processes(self, tiny, tmp_path, monkeypatch, capsys):
-        torchrun = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", "2"]
+        torchrun = [
+            "-m",
+            "torch.distributed.run",
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            free_port(),
+            "--nproc-per-node",
+            "2",
+        ]
         errors = launch([*torchrun, __file__, str(tiny), str(tmp_path)]).communicate(timeout=280)[1]
         assert "2 processes cannot share pretrain's batch of 15: change --batch-size" in errors, errors
         make_comparable(monkeypatch)
@@ -1160,7 +1368,9 @@ class TestTrain:
                 for run in (method, *evaluate.METHODS[method].PHASES):
                     assert_close(state(tmp_path / run, name), state(one, name), atol=1e-4, rtol=0)
             together = [row for row in json.loads((tmp_path / method / "results.json").read_text()) if row["chosen"]]
-            assert [r["accuracy"] for r in scored(capsys, tmp_path / method)] == pytest.approx([r["accuracy"] for r in together], abs=0.1)
+            assert [r["accuracy"] for r in scored(capsys, tmp_path / method)] == pytest.approx(
+                [r["accuracy"] for r in together], abs=0.1
+            )
 
     @phases
     def test_accumulation_gives_the_same_update(self, method, name, tiny, monkeypatch):
@@ -1169,7 +1379,9 @@ class TestTrain:
         for parts in (1, 3):  # 3 divides neither batch
             phase, batches = set_up(method, name, tiny, COMPARABLE[method])
             stepper = train.Stepper(phase, CPU, torch.float32, parts)
-            results.append(([stepper(batches[step], batches.views, step)["loss"] for step in range(2)], phase.state_dict()))
+            results.append(
+                ([stepper(batches[step], batches.views, step)["loss"] for step in range(2)], phase.state_dict())
+            )
         assert_close(*results, atol=1e-5, rtol=1e-5)
 
     def test_a_step_leaves_no_gradient_behind(self, tiny):
@@ -1266,12 +1478,18 @@ class TestTrain:
         assert "--seed was 0 and is now 1" in refusal(train.main, argv(method, tiny, runs / method, "--seed 1"))
         assert "--data was" in refusal(train.main, argv(method, "demo", runs / method))
         second = evaluate.METHODS[method].PHASES[1]
-        assert f"--{second}-lr was" in refusal(train.main, argv(method, tiny, runs / method, f"--phase {second} --lr 0.5"))
-        assert "holds a run of" in refusal(train.main, argv({"hct": "dcap", "dcap": "hct"}[method], tiny, runs / method))
+        assert f"--{second}-lr was" in refusal(
+            train.main, argv(method, tiny, runs / method, f"--phase {second} --lr 0.5")
+        )
+        assert "holds a run of" in refusal(
+            train.main, argv({"hct": "dcap", "dcap": "hct"}[method], tiny, runs / method)
+        )
         assert files() == before
 
     def test_the_second_phase_remembers_the_firsts_flags(self, tiny, tmp_path):
-        assert "no pretrain checkpoint" in refusal(train.main, argv("dcap", tiny, tmp_path, "--phase finetune --batch-size 2"))
+        assert "no pretrain checkpoint" in refusal(
+            train.main, argv("dcap", tiny, tmp_path, "--phase finetune --batch-size 2")
+        )
         train.main(argv("dcap", tiny, tmp_path, "--phase pretrain"))
         train.main(["dcap", "--out", str(tmp_path), "--phase", "finetune", "--lr", "0.005", "--max-steps", "1"])
         settings = evaluate.read_checkpoint(tmp_path / "finetune-2shot-last.pt")["settings"]
@@ -1287,8 +1505,10 @@ class TestTrain:
         with train.lock(tmp_path):
             assert "another run is using it" in refusal(train.main, argv("dcap", tiny, tmp_path))
 
-    @cases(("fault", "message"), [("loss", "not finite"), ("weights", "not finite"), ("disk", "No space left"),
-                                  ("memory", "--accumulate")])
+    @cases(
+        ("fault", "message"),
+        [("loss", "not finite"), ("weights", "not finite"), ("disk", "No space left"), ("memory", "--accumulate")],
+    )
     def test_a_fault_keeps_the_last_good_checkpoint(self, fault, message, runs, tiny, tmp_path, monkeypatch):
         update, fsync = dcap.Phase.update, os.fsync
 
@@ -1305,20 +1525,37 @@ class TestTrain:
 
         monkeypatch.setattr(dcap.Phase, "update", faulty)
         assert message in refusal(train.main, argv("dcap", tiny, tmp_path))
-        assert evaluate.read_checkpoint(tmp_path / "pretrain-last.pt")["step"] == 4 and not [*tmp_path.glob("*.partial")]
+        assert evaluate.read_checkpoint(tmp_path / "pretrain-last.pt")["step"] == 4 and not [
+            *tmp_path.glob("*.partial")
+        ]
         monkeypatch.undo()
         train.main(argv("dcap", tiny, tmp_path))
         assert_same_run(tmp_path, runs / "dcap", "dcap")
 
-    @cases(("method", "flags", "message"), [
-        ("dcap", "--shot 5 --queries 4", "val class .* has 8 images, and a task needs 9: lower --shot or --queries"),
-        ("dcap", "--finetune-queries 12 2", "train class .* has 12 images.*--finetune-queries"),
-        ("hct", "--way 4", "there are 3: lower --way"), ("hct", "--stage2-batch-size 73", "72 training.*--stage2-batch-size"),
-        ("dcap", "--image-size 8 --poolings 4", "--image-size"), ("hct", "--image-size 4", "--image-size"),
-        ("hct", "--heads 3", "multiple of --heads"), ("dcap", "--epochs 0", "--epochs"), ("hct", "--lr -1", "--lr"),
-        ("hct", "--lr nan", "--lr"), ("dcap", "--batch-size 0", "--batch-size"), ("dcap", "--epoch 3", "--epoch"),
-        ("dcap", "--backbone conv5", "conv5"), ("dcap", "--shot 0", "--shot"), ("dcap", "--device cuda:99", "cuda:99"),
-    ])
+    @cases(
+        ("method", "flags", "message"),
+        [
+            (
+                "dcap",
+                "--shot 5 --queries 4",
+                "val class .* has 8 images, and a task needs 9: lower --shot or --queries",
+            ),
+            ("dcap", "--finetune-queries 12 2", "train class .* has 12 images.*--finetune-queries"),
+            ("hct", "--way 4", "there are 3: lower --way"),
+            ("hct", "--stage2-batch-size 73", "72 training.*--stage2-batch-size"),
+            ("dcap", "--image-size 8 --poolings 4", "--image-size"),
+            ("hct", "--image-size 4", "--image-size"),
+            ("hct", "--heads 3", "multiple of --heads"),
+            ("dcap", "--epochs 0", "--epochs"),
+            ("hct", "--lr -1", "--lr"),
+            ("hct", "--lr nan", "--lr"),
+            ("dcap", "--batch-size 0", "--batch-size"),
+            ("dcap", "--epoch 3", "--epoch"),
+            ("dcap", "--backbone conv5", "conv5"),
+            ("dcap", "--shot 0", "--shot"),
+            ("dcap", "--device cuda:99", "cuda:99"),
+        ],
+    )
     def test_bad_settings_are_refused_before_training(self, method, flags, message, tiny, tmp_path):
         assert re.search(message, refusal(train.main, argv(method, tiny, tmp_path, flags)))
         assert not (tmp_path / "log.jsonl").exists()
@@ -1373,7 +1610,9 @@ class TestTools:
             splits = [data.load_split(tmp_path / layout, name).decoded() for name in data.SPLITS]
             assert all(split.labels.tolist() == np.arange(5).repeat(6).tolist() for split in splits)
             pixels.append(torch.cat([split.pixels for split in splits]))
-        original = pickle.loads((REAL / "layouts/mini-ren/mini-imagenet-cache-test.pkl").read_bytes(), encoding="latin1")
+        original = pickle.loads(
+            (REAL / "layouts/mini-ren/mini-imagenet-cache-test.pkl").read_bytes(), encoding="latin1"
+        )
         assert all(torch.equal(pixels[0], other) for other in pixels)
         assert np.array_equal(splits[2].pixels, original["image_data"].flatten())
 
@@ -1403,7 +1642,9 @@ class TestTools:
         from transformers import Dinov2Config, Dinov2Model
 
         if source == "random":
-            theirs = Dinov2Model(Dinov2Config(hidden_size=24, num_hidden_layers=2, num_attention_heads=3, image_size=70))
+            theirs = Dinov2Model(
+                Dinov2Config(hidden_size=24, num_hidden_layers=2, num_attention_heads=3, image_size=70)
+            )
             for parameter in theirs.parameters():
                 parameter.data += 0.2 * torch.randn_like(parameter)
             theirs.save_pretrained(source := str(tmp_path / "hub"))
@@ -1416,15 +1657,22 @@ class TestTools:
     def test_pth_files_import_strictly(self, tmp_path):
         student, teacher = (hct.ViT(hct.Settings(**TINY_HCT), 2).eval() for _ in range(2))
         weights, images, path = student.state_dict(), torch.randn(2, 3, 16, 16), tmp_path / "vit.pth"
-        authors = {"student": {f"module.backbone.{k}": v for k, v in weights.items()} | {"module.head.mlp.0.bias": torch.ones(3)},
-                   "teacher": {f"backbone.{k}": v for k, v in teacher.state_dict().items()}, "args": argparse.Namespace(lr=1)}
+        authors = {
+            "student": {f"module.backbone.{k}": v for k, v in weights.items()}
+            | {"module.head.mlp.0.bias": torch.ones(3)},
+            "teacher": {f"backbone.{k}": v for k, v in teacher.state_dict().items()},
+            "args": argparse.Namespace(lr=1),
+        }
         for name, content in (("dino", weights), ("authors", authors)):
             torch.save(content, path)
             import_vit.main([str(path), "--out", str(tmp_path / name), "--heads", "2"])
             assert_close(evaluate.load_model(tmp_path / name)(images), student(images).tokens[:, 0])
         assert_close(evaluate.load_model(tmp_path / "authors", teacher=True)(images), teacher(images).tokens[:, 0])
-        for content, message in ((weights | {"extra": torch.ones(1)}, "left over: extra"), (Trap(tmp_path / "ran"), "other than"),
-                                 ({k: v for k, v in weights.items() if k != "norm.bias"}, "missing: norm.bias")):
+        for content, message in (
+            (weights | {"extra": torch.ones(1)}, "left over: extra"),
+            (Trap(tmp_path / "ran"), "other than"),
+            ({k: v for k, v in weights.items() if k != "norm.bias"}, "missing: norm.bias"),
+        ):
             torch.save(content, path)
             assert message in refusal(import_vit.main, [path, "--out", tmp_path / "bad"])
         assert not (tmp_path / "ran").exists() and not (tmp_path / "bad").exists()
@@ -1441,7 +1689,9 @@ class TestTools:
         first = evaluate.load_model(tmp_path / "run", stage=1).sets[0].state_dict()
         assert_close(first, weights, atol=0.01, rtol=0)
         assert torch.equal(first["pos_embed"], weights["pos_embed"]) == (phase == "stage2")
-        for run, flags in itertools.product(("run", "imported"), (["--data", tiny, "--way", 2], ["--support", tiny / "val", "--query", tiny / "val"])):
+        for run, flags in itertools.product(
+            ("run", "imported"), (["--data", tiny, "--way", 2], ["--support", tiny / "val", "--query", tiny / "val"])
+        ):
             assert {row["outside_data"] for row in scored(capsys, tmp_path / run, "--tasks", 9, *flags)} == {"vit.pth"}
 
     @methods
@@ -1472,8 +1722,14 @@ class TestTools:
 
 # ---- The project as a whole ------------------------------------------------------------------------
 
-IMPORTS = {"spectral": set(), "dcap": set(), "data": set(), "hct": {"spectral"}, "evaluate": {"data", "dcap", "hct"},
-           "train": {"data", "dcap", "hct", "evaluate"}}
+IMPORTS = {
+    "spectral": set(),
+    "dcap": set(),
+    "data": set(),
+    "hct": {"spectral"},
+    "evaluate": {"data", "dcap", "hct"},
+    "train": {"data", "dcap", "hct", "evaluate"},
+}
 
 
 class TestProject:
@@ -1492,7 +1748,10 @@ class TestProject:
             folder.mkdir()
             for file in needed:
                 shutil.copy(ROOT / f"{file}.py", folder)
-        python("-I", "-c", f"""if True:
+        python(
+            "-I",
+            "-c",
+            f"""if True:
             import doctest, sys, torch, PIL.Image
             def world():
                 return torch.get_rng_state().tolist(), torch.get_num_threads(), PIL.Image.MAX_IMAGE_PIXELS
@@ -1503,7 +1762,9 @@ class TestProject:
             import {name}
             assert world() == before
             result = doctest.testmod({name})
-            assert result.attempted and not result.failed""", cwd=tmp_path)
+            assert result.attempted and not result.failed""",
+            cwd=tmp_path,
+        )
 
     def test_the_examples_in_the_docs_run(self):
         examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/copying.md").read_text(encoding="utf-8"), re.DOTALL)
@@ -1512,7 +1773,10 @@ class TestProject:
             exec(example, {"__name__": "example"})
 
     def test_papers_md_names_real_functions(self):
-        names = re.findall(r"`((?:spectral|hct|dcap|data|evaluate)\.(?!py)[\w.]+)`", (ROOT / "docs/papers.md").read_text(encoding="utf-8"))
+        names = re.findall(
+            r"`((?:spectral|hct|dcap|data|evaluate)\.(?!py)[\w.]+)`",
+            (ROOT / "docs/papers.md").read_text(encoding="utf-8"),
+        )
         assert len(names) > 20
         for module, *path in (name.split(".") for name in names):
             assert callable(functools.reduce(getattr, path, sys.modules[module]))
@@ -1522,8 +1786,10 @@ class TestProject:
         train.main([method, "--out", str(tmp_path), "--report", "none", *flags.split()])
         split, run = data.load_split("demo", "test"), train.plan([method])
         untrained = run.method.make_model(run.phases[0], run.settings, 40).eval()
-        before, after = (evaluate.task_accuracies(evaluate.embed(model, split)[:, 0], split.labels, tasks=500).mean()
-                         for model in (untrained, evaluate.load_model(tmp_path)))
+        before, after = (
+            evaluate.task_accuracies(evaluate.embed(model, split)[:, 0], split.labels, tasks=500).mean()
+            for model in (untrained, evaluate.load_model(tmp_path))
+        )
         assert after > before + 0.12
 
 

@@ -110,7 +110,7 @@ def make_parser(name: str | None) -> evaluate.Parser:
     parser.add_argument("method", nargs="?", choices=evaluate.METHODS, help="(default: one, then the other)")
     add = parser.add_argument_group("The run").add_argument
     add("--data", type=data.identify, metavar="D", help="demo, cifar-fs, fc100 or a path (default: demo)")
-    add("--preset", choices=("paper", "small"), help="the papers' recipes, or a laptop's (default: paper; small on demo)")
+    add("--preset", choices=("paper", "small"), help="the papers' recipe or a laptop's (default: paper; small on demo)")
     add("--out", type=Path, metavar="RUN", help="the run's folder (default: runs/METHOD-DATA-PRESET)")
     add("--max-steps", type=count, metavar="N", help="stop each phase at this step of its schedule (default: its end)")
     add("--report", choices=("test", "val", "none"), default="test", help="classes to score at the end (default: test)")
@@ -127,7 +127,7 @@ def make_parser(name: str | None) -> evaluate.Parser:
     add_settings(parser, RunSettings, SMALL)
     if name:
         method = evaluate.METHODS[name]
-        add("--phase", choices=method.PHASES, help="train this phase alone; --epochs, --batch-size and --lr then set it")
+        add("--phase", choices=method.PHASES, help="train this phase alone, set by --epochs, --batch-size and --lr")
         add("--init", type=lambda path: str(Path(path).resolve()), metavar="RUN",
             help=f"train on top of that run's first phase or, with --phase {method.PHASES[0]}, fine-tune it")
         add_settings(parser, method.FirstSettings, method.SMALL)
@@ -178,7 +178,8 @@ def plan(argv: Sequence[str]) -> Run:
     args = make_parser(name).parse_args(argv)
     first, second = method.PHASES
     known = {"data", "preset", "init", *(f.name for f in fields(RunSettings) + fields(method.Settings))}
-    given: Record = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(args).items() if k in known and v is not None}
+    given = {k: v for k, v in vars(args).items() if k in known and v is not None}
+    given |= {k: tuple(v) for k, v in given.items() if isinstance(v, list)}
 
     def data_and_preset() -> tuple[str, str]:
         source = given.get("data", "demo")
@@ -247,7 +248,7 @@ def read_splits(run: Run, recorded: dict[str, list[str]] | None) -> dict[str, da
             count = feed["shot"] + feed["queries"]
             data.check_tasks(splits["train"], "train", tasks.way, count, "--shot or --finetune-queries")
         elif feed["batch_size"] > (images := len(hold_out(splits["train"], feed)[0])):
-            raise ValueError(f"{name}'s batch of {feed['batch_size']} exceeds the {images} training images: lower {which}")
+            raise ValueError(f"a batch of {feed['batch_size']} exceeds the {images} training images: lower {which}")
     for name in used:
         splits[name] = splits[name].decoded()
         data.say(f"{name}: {splits[name].describe(run.method.feed(run.phases[0], run.settings)['views'][0]['size'])}")
@@ -566,14 +567,15 @@ def train_phase(run: Run, name: str, splits: dict[str, data.Split], device: torc
             scores = validate(run, phase, feed, splits["val"], held) if scheduled or step == limit else {}
             if scores:
                 monitor.log(step, scores)
-                data.say(f"{name} {step}/{phase.steps}: validation {' / '.join(f'{v:.2f}' for v in scores['validation'])}"
+                stages = " / ".join(f"{accuracy:.2f}" for accuracy in scores["validation"])
+                data.say(f"{name} {step}/{phase.steps}: validation {stages}"
                          + (f", held-out images {scores['held_out']:.2f}" if "held_out" in scores else ""))
             # Only scheduled validations compete, so where a run was stopped cannot change its best.
             is_best = scheduled and np.mean(scores["validation"]) > best
             best = float(np.mean(scores["validation"])) if is_best else best
-            save(run, stepper, dict(phase=name, step=step, steps=phase.steps, lineage=lineage, best=best,
-                                    hardware=hardware(device),
-                                    seconds=time.monotonic() - monitor.began, validation=None) | scores, is_best)
+            progress = dict(phase=name, step=step, steps=phase.steps, lineage=lineage, best=best, validation=None,
+                            hardware=hardware(device), seconds=time.monotonic() - monitor.began)
+            save(run, stepper, progress | scores, is_best)
             if stop := stop or agree(caught):
                 data.say(f"stopped and saved at step {step} of {name}; the same command resumes")
                 sys.exit(128 + stop)

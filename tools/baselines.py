@@ -126,7 +126,9 @@ def jitter(image: Image.Image, change: int, amount: float) -> Image.Image:
 def multi_crop(image: Image.Image) -> list[Tensor]:
     """DINO's 2 global and 8 local views, all in Pillow."""
     views = []
-    for size, area, blur, solarise in [(224, (0.4, 1), 1, 0), (224, (0.4, 1), 0.1, 0.2)] + 8 * [(96, (0.05, 0.4), 0.5, 0)]:
+    for size, area, blur, solarise in [(224, (0.4, 1), 1, 0), (224, (0.4, 1), 0.1, 0.2)] + 8 * [
+        (96, (0.05, 0.4), 0.5, 0)
+    ]:
         w = h = math.inf
         while w > image.width or h > image.height:
             pixels, aspect = image.width * image.height * random.uniform(*area), (4 / 3) ** random.uniform(-1, 1)
@@ -239,7 +241,9 @@ def stage1_loss(
     patches = (attention[..., None] * tokens[:, 1:]).sum(dim=1) / attention.sum(dim=1, keepdim=True)  # Eq. 6
     attributes = [view if released else view / 0.1 for view in student[:2]]
     surrogates = surrogate_loss(attributes, w[f"{name}.surrogates.class"][labels], released)
-    surrogates = surrogates + 0.1 * surrogate_loss(patches.split(batch), w[f"{name}.surrogates.patch"][labels], released)
+    surrogates = surrogates + 0.1 * surrogate_loss(
+        patches.split(batch), w[f"{name}.surrogates.patch"][labels], released
+    )
     loss = dino_loss(student, teacher.split(batch), w[f"{name}.centre"], temperature)
     return loss + (16 if released else 1) * surrogates, teacher.mean(dim=0)
 
@@ -254,8 +258,14 @@ class Stage1:
         self.optimizer = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0, foreach=False)
 
     def __call__(
-        self, views: Sequence[Tensor], labels: Tensor, lr: float = 1e-3, decay: float = 0.04, momentum: float = 0.996,
-        temperature: float = 0.04, first_epoch: bool = False,
+        self,
+        views: Sequence[Tensor],
+        labels: Tensor,
+        lr: float = 1e-3,
+        decay: float = 0.04,
+        momentum: float = 0.996,
+        temperature: float = 0.04,
+        first_epoch: bool = False,
     ) -> Tensor:
         """Take one step, and return its loss."""
         loss, mean = stage1_loss(self.w, views, labels, self.heads, temperature)

@@ -79,8 +79,11 @@ def compare(title: str, sides: dict[str, Side], device: torch.device, rounds: in
     times = [statistics.median(seconds for seconds, _, _ in result[1:]) for result in results]
     for name, pipe, seconds, result in zip(sides, pipes, times, results, strict=True):
         pipe.send(False)
-        print(f"| {title} | {name} | {1000 * seconds:,.0f} | {times[0] / seconds:.2f} | {result[-1][1]:.2f} "
-              f"| {result[-1][2]} |", flush=True)
+        print(
+            f"| {title} | {name} | {1000 * seconds:,.0f} | {times[0] / seconds:.2f} | {result[-1][1]:.2f} "
+            f"| {result[-1][2]} |",
+            flush=True,
+        )
         title = ""
 
 
@@ -123,8 +126,10 @@ def pooling_job(how: str, file: Path | None, n: int, device: torch.device) -> Jo
 
         return lambda: [spectral_clustering(w, n_clusters=n // 2, random_state=0) for w in weights.cpu().numpy()]
     if how == "loop":
-        return lambda: [baselines.cluster_means(x, baselines.cluster(*image, n // 2))
-                        for x, image in zip(tokens, images, strict=True)]
+        return lambda: [
+            baselines.cluster_means(x, baselines.cluster(*image, n // 2))
+            for x, image in zip(tokens, images, strict=True)
+        ]
     job = partial(spectral.spectral_pool, tokens, logits, adjacency, n // 2, how)
     labels = job()[1]
     cut = np.mean([baselines.normalised_cut(*image, each) for image, each in zip(images, labels, strict=True)])
@@ -134,8 +139,13 @@ def pooling_job(how: str, file: Path | None, n: int, device: torch.device) -> Jo
 
 def pooling(args: Any, device: torch.device) -> None:
     """Both solvers against bare `eigh`, a loop over images, and scikit-learn."""
-    names = {"bare `eigh`": "bare", "`eigh` solver": "eigh", "`filter` solver": "filter", "plain loop": "loop",
-             "scikit-learn": "sklearn"}
+    names = {
+        "bare `eigh`": "bare",
+        "`eigh` solver": "eigh",
+        "`filter` solver": "filter",
+        "plain loop": "loop",
+        "scikit-learn": "sklearn",
+    }
     for n in (784, 392):
         sides: dict[str, Side] = {name: partial(pooling_job, how, args.attention, n) for name, how in names.items()}
         compare(f"Pool {n} → {n // 2}, 8 images", sides, device, rounds=3)
@@ -167,7 +177,11 @@ def training_job(command: str, how: str, device: torch.device) -> Job:
     ours(device)
     if how == "compiled":
         phase.compile()
-    stepper, pool, pooled = train.Stepper(phase, device, train.choose_precision(None, device)), spectral.spectral_pool, [0.0]
+    stepper, pool, pooled = (
+        train.Stepper(phase, device, train.choose_precision(None, device)),
+        spectral.spectral_pool,
+        [0.0],
+    )
 
     def timed_pool(*args: Any, **kwargs: Any) -> Any:
         began, result = clock(device), pool(*args, **kwargs)
@@ -184,8 +198,11 @@ def training_job(command: str, how: str, device: torch.device) -> Job:
         waited = time.perf_counter() - began
         stepper(fresh, batches.views, 0)
         seconds = clock(device) - began
-        return (f"{batch.labels.numel() / seconds:,.1f} images/s" + f", pooling {pooled[0] / seconds:.1%}" * (pooled[0] > 0)
-                + f", waiting for data {waited / seconds:.1%}" * (how == "fed"))
+        return (
+            f"{batch.labels.numel() / seconds:,.1f} images/s"
+            + f", pooling {pooled[0] / seconds:.1%}" * (pooled[0] > 0)
+            + f", waiting for data {waited / seconds:.1%}" * (how == "fed")
+        )
 
     return step
 
@@ -228,8 +245,12 @@ def feeding(args: Any, device: torch.device) -> None:
     """The workers' cost against all-Pillow, and how long each preset's steps wait for data."""
     compare("Multi-crop of 32 JPEGs", {how: partial(cropping_job, how) for how in ("plain", "ours")}, device)
     for command in (
-        "dcap --preset small", "dcap --preset small --phase finetune", "hct --preset small",
-        "hct --preset small --phase stage2", "dcap --preset paper --batch-size 16", "hct --preset paper --batch-size 1",
+        "dcap --preset small",
+        "dcap --preset small --phase finetune",
+        "hct --preset small",
+        "hct --preset small --phase stage2",
+        "dcap --preset paper --batch-size 16",
+        "hct --preset paper --batch-size 1",
     ):
         compare(f"`{command}`", {"ours": partial(training_job, command, "fed")}, device, rounds=2)
 
@@ -237,7 +258,9 @@ def feeding(args: Any, device: torch.device) -> None:
 # ---- Evaluation ------------------------------------------------------------------------------------
 
 
-def scoring_job(how: str, classes: int, images: int, tasks: int, shot: int, classifier: str, device: torch.device) -> Job:
+def scoring_job(
+    how: str, classes: int, images: int, tasks: int, shot: int, classifier: str, device: torch.device
+) -> Job:
     """Score 5-way tasks on 384 features, with all remaining images as queries."""
     torch.manual_seed(0)
     labels = (torch.arange(images) % classes).sort().values
@@ -253,14 +276,25 @@ def scoring_job(how: str, classes: int, images: int, tasks: int, shot: int, clas
 
 def evaluation(args: Any, device: torch.device) -> None:
     """The paper's protocol against a loop over tasks, and how the cost grows."""
-    for shot, classifier, tasks in ((1, "centroid", 10_000), (5, "centroid", 10_000), (5, "nearest", 2000), (5, "linear", 500)):
+    for shot, classifier, tasks in (
+        (1, "centroid", 10_000),
+        (5, "centroid", 10_000),
+        (5, "nearest", 2000),
+        (5, "linear", 500),
+    ):
         sides: dict[str, Side] = {
             how: partial(scoring_job, how, 20, 12_000, tasks, shot, classifier) for how in ("plain", "ours")
         }
         compare(f"{tasks:,} tasks, {shot}-shot, {classifier}", sides, device, rounds=1)
-    sizes = {"2,000 tasks, 12,000 images": (20, 12_000, 2000), "10 × the tasks": (20, 12_000, 20_000),
-             "10 × the images": (20, 120_000, 2000), "tieredImageNet, 10,000 tasks": (160, 206_209, 10_000)}
-    compare("Growth", {name: partial(scoring_job, "ours", *size, 5, "centroid") for name, size in sizes.items()}, device, 1)
+    sizes = {
+        "2,000 tasks, 12,000 images": (20, 12_000, 2000),
+        "10 × the tasks": (20, 12_000, 20_000),
+        "10 × the images": (20, 120_000, 2000),
+        "tieredImageNet, 10,000 tasks": (160, 206_209, 10_000),
+    }
+    compare(
+        "Growth", {name: partial(scoring_job, "ours", *size, 5, "centroid") for name, size in sizes.items()}, device, 1
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -269,8 +303,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     with evaluate.command():
         parser = evaluate.Parser(__doc__)
         parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)} (default: all)")
-        parser.add_argument("--attention", type=Path, metavar="FILE",
-                            help=".npz of real logits (B, 784, 784) and tokens (B, 784, D) (default: synthetic ones)")
+        parser.add_argument(
+            "--attention",
+            type=Path,
+            metavar="FILE",
+            help=".npz of real logits (B, 784, 784) and tokens (B, 784, D) (default: synthetic ones)",
+        )
         parser.add_argument("--compile", action="store_true", help="also time training with torch.compile")
         parser.add_argument("--device", help="cpu or cuda (default: cuda if there is one)")
         args = parser.parse_args(argv)

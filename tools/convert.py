@@ -107,8 +107,10 @@ def write_split(files: dict[str, Path], split: str, out: Path) -> None:
                 raise TypeError(f"images of {image.dtype}, {image.shape}")
             Image.fromarray(image).save(out / folders[name] / f"{index:07}.png", compress_level=1)
     except (LookupError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{' with '.join(map(str, files.values()))} is cut off, incomplete, or in no layout of "
-                         f"docs/data.md ({error})") from None
+        raise ValueError(
+            f"{' with '.join(map(str, files.values()))} is cut off, incomplete, or in no layout of "
+            f"docs/data.md ({error})"
+        ) from None
     data.say(f"{split}: {len(names):,} images in {len(folders)} classes")
 
 

@@ -46,7 +46,9 @@ def cascade_rows(model: hct.Cascade, pictures: Tensor) -> Rows:
         zoom = torch.arange(side).repeat_interleave(max(448 // side, 1))
         painted, large = (x.unflatten(1, (side, side))[:, zoom][:, :, zoom] for x in (painted, clusters))
         border = (large != large.roll(1, 1)) | (large != large.roll(1, 2))
-        rows[f"pooling {index + 1}: {count} tokens"] = painted.masked_fill((border | border.roll((1, 1), (1, 2)))[..., None], 1)
+        rows[f"pooling {index + 1}: {count} tokens"] = painted.masked_fill(
+            (border | border.roll((1, 1), (1, 2)))[..., None], 1
+        )
     return rows
 
 
@@ -124,10 +126,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     with evaluate.command():
         parser = evaluate.Parser(__doc__)
         parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one checkpoint")
-        parser.add_argument("--images", type=Path, nargs="+", default=[], metavar="PATH",
-                            help="files or folders; the first 8 are drawn (default: from the validation classes)")
+        parser.add_argument(
+            "--images",
+            type=Path,
+            nargs="+",
+            default=[],
+            metavar="PATH",
+            help="files or folders; the first 8 are drawn (default: from the validation classes)",
+        )
         parser.add_argument("--data", metavar="D", help="for the t-SNE (default: the run's)")
-        parser.add_argument("--compare", type=Path, metavar="RUN", help="a second DCAP run, such as one pretrained by GAP")
+        parser.add_argument(
+            "--compare", type=Path, metavar="RUN", help="a second DCAP run, such as one pretrained by GAP"
+        )
         parser.add_argument("--out", type=Path, metavar="FOLDER", help="(default: RUN/figures)")
         args = parser.parse_args(argv)
         try:
@@ -152,8 +162,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             rows = cascade_rows(model, pictures)
         else:
             runs = [args.run, args.compare] if args.compare else [args.run]
-            rows = learner_rows(model, pictures, [evaluate.phase_file(r, "pretrain") or evaluate.find_checkpoint(r)
-                                                  for r in runs])
+            rows = learner_rows(
+                model, pictures, [evaluate.phase_file(r, "pretrain") or evaluate.find_checkpoint(r) for r in runs]
+            )
 
         figures = {name: Figure(layout="constrained") for name in ("images", "tsne", "curves")}
         draw_rows(figures["images"], {"image": pictures.permute(0, 2, 3, 1), **rows})

@@ -30,8 +30,12 @@ else:  # installed
 Weights = dict[str, Tensor]
 LEFT_OUT = re.compile(r"head\..*|(embeddings\.)?mask_token")  # all that may be dropped
 HUB_NAMES = {
-    "embeddings.position_embeddings": "pos_embed", "embeddings.patch_embeddings.projection": "patch_embed.proj",
-    "embeddings.": "", "encoder.layer": "blocks", "attention.output.dense": "attn.proj", "layernorm": "norm",
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "embeddings.": "",
+    "encoder.layer": "blocks",
+    "attention.output.dense": "attn.proj",
+    "layernorm": "norm",
 }
 
 
@@ -40,9 +44,13 @@ def read_pth(path: Path) -> dict[str, Weights]:
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # under "args": attributes, no code
             content = torch.load(path, map_location="cpu", weights_only=True)
-        found = {"model": content["student"], "teacher": content["teacher"]} if "student" in content else {"model": content}
-        return {kind: {re.sub(r"^(module\.)?(backbone\.)?", "", name): value.float() for name, value in weights.items()}
-                for kind, weights in found.items()}
+        found = (
+            {"model": content["student"], "teacher": content["teacher"]} if "student" in content else {"model": content}
+        )
+        return {
+            kind: {re.sub(r"^(module\.)?(backbone\.)?", "", name): value.float() for name, value in weights.items()}
+            for kind, weights in found.items()
+        }
     except Exception:  # a damaged file can raise anything
         raise ValueError(f"{path} is cut off, or holds something other than a ViT's weights") from None
 
@@ -55,11 +63,15 @@ def read_hub(source: str) -> tuple[Weights, int]:
     except ImportError:
         raise ValueError("this needs the import extra: pip install huggingface_hub safetensors") from None
     try:
-        config_file, weights_file = (Path(source, name) if Path(source).is_dir() else Path(hf_hub_download(source, name))
-                                     for name in ("config.json", "model.safetensors"))
+        config_file, weights_file = (
+            Path(source, name) if Path(source).is_dir() else Path(hf_hub_download(source, name))
+            for name in ("config.json", "model.safetensors")
+        )
         config, stored = json.loads(config_file.read_bytes()), load_file(weights_file)
     except Exception as error:  # the hub's client and safetensors each have errors of their own
-        raise ValueError(f"cannot read {source} as a file, folder or model name ({str(error).splitlines()[0]})") from None
+        raise ValueError(
+            f"cannot read {source} as a file, folder or model name ({str(error).splitlines()[0]})"
+        ) from None
     if (config.get("model_type"), config.get("hidden_act"), config.get("layer_norm_eps")) != ("dinov2", "gelu", 1e-6):
         raise ValueError(f"{source} is not a DINOv2 model with GELU and a LayerNorm epsilon of 1e-6")
     weights = {}
@@ -70,7 +82,9 @@ def read_hub(source: str) -> tuple[Weights, int]:
     try:
         for block in (f"blocks.{index}" for index in range(config["num_hidden_layers"])):
             for kind in ("weight", "bias"):
-                parts = [weights.pop(f"{block}.attention.attention.{part}.{kind}") for part in ("query", "key", "value")]
+                parts = [
+                    weights.pop(f"{block}.attention.attention.{part}.{kind}") for part in ("query", "key", "value")
+                ]
                 weights[f"{block}.attn.qkv.{kind}"] = torch.cat(parts)
             # LayerScale multiplies a linear layer's outputs by a vector, which is a linear layer again.
             for number, layer in ((1, "attn.proj"), (2, "mlp.fc2")):
@@ -88,8 +102,14 @@ def measure(weights: Weights, heads: int | None, image_size: int) -> hct.Setting
         raise ValueError(f"these weights lack {min(missing)}, so they are no ViT's")
     width, _, _, patch = weights["patch_embed.proj.weight"].shape
     depth = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
-    return hct.Settings(patch=patch, width=width, depth=depth, heads=heads or max(width // 64, 1), image_size=image_size,
-                        position_grid=math.isqrt(weights["pos_embed"].shape[1] - 1))
+    return hct.Settings(
+        patch=patch,
+        width=width,
+        depth=depth,
+        heads=heads or max(width // 64, 1),
+        image_size=image_size,
+        position_grid=math.isqrt(weights["pos_embed"].shape[1] - 1),
+    )
 
 
 def load_strictly(weights: Weights, settings: hct.Settings) -> Weights:
@@ -99,7 +119,10 @@ def load_strictly(weights: Weights, settings: hct.Settings) -> Weights:
     for problem, names in (
         ("left over", kept.keys() - wanted.keys()),
         ("missing", wanted.keys() - kept.keys()),
-        ("of the wrong shape", {name for name in kept.keys() & wanted.keys() if kept[name].shape != wanted[name].shape}),
+        (
+            "of the wrong shape",
+            {name for name in kept.keys() & wanted.keys() if kept[name].shape != wanted[name].shape},
+        ),
     ):
         if names:
             raise ValueError(f"weights are {problem}: {', '.join(sorted(names)[:5])} ({len(names)} in all)")
@@ -119,16 +142,29 @@ def import_vit(source: str, out: Path, heads: int | None = None, image_size: int
         found = {"model": weights}
     settings = measure(found["model"], heads, image_size)
     checkpoint: train.Record = dict(
-        format=evaluate.FORMAT, method="hct", phase="stage1", settings=asdict(settings),
+        format=evaluate.FORMAT,
+        method="hct",
+        phase="stage1",
+        settings=asdict(settings),
         run=dict(asdict(train.RunSettings()), data=None, data_dir=data.DATA_DIR, init=None, flags={}),
         outside_data=Path(source).resolve().name if Path(source).exists() else source,
-        classes={"train": []}, trained_on=[], images=0, step=0, steps=0, lineage=[], best=-1.0, seconds=0.0,
-        validation=None, **{kind: load_strictly(weights, settings) for kind, weights in found.items()},
+        classes={"train": []},
+        trained_on=[],
+        images=0,
+        step=0,
+        steps=0,
+        lineage=[],
+        best=-1.0,
+        seconds=0.0,
+        validation=None,
+        **{kind: load_strictly(weights, settings) for kind, weights in found.items()},
     )
     out.mkdir(parents=True, exist_ok=True)
     train.write(out / "stage1-best.pt", checkpoint)
-    data.say(f"imported a ViT of width {settings.width}, depth {settings.depth}, {settings.heads} heads and patch "
-             f"{settings.patch}, for {settings.view_size()} px, as {out}")
+    data.say(
+        f"imported a ViT of width {settings.width}, depth {settings.depth}, {settings.heads} heads and patch "
+        f"{settings.patch}, for {settings.view_size()} px, as {out}"
+    )
     return out / "stage1-best.pt"
 
 

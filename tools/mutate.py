@@ -29,7 +29,7 @@ MISTAKES = {  # for each file: the right code, and what replaces it
         ("step >= drop", "step > drop"),
     ],
     "hct.py": [
-        ("(surrogate, image) if released else (image, surrogate)", "(image, surrogate) if released else (surrogate, image)"),
+        ("(surrogate, image) if released", "(image, surrogate) if released"),
         ("(self.seen[-1] - self.centre)", "self.seen[-1]"),
         ("2 * (student.shape[1] - 1)", "2 * student.shape[1]"),
         ("logits[:, :2] /", "logits /"),

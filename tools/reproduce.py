@@ -59,7 +59,11 @@ TABLES = {
         Row("dino-ce", f"{STAGE1} --class-weight 0 --patch-weight 0 --ce-weight 1", paper="66.81 / 80.27"),
         Row("dino-patch", f"{STAGE1} --class-weight 0", paper="63.17 / 78.59"),
         Row("dino-class", f"{STAGE1} --patch-weight 0", paper="68.95 / 82.83"),
-        Row("supervised", f"{STAGE1} --dino-weight 0 --class-weight 0 --patch-weight 0 --ce-weight 1", paper="52.92 / 65.04"),
+        Row(
+            "supervised",
+            f"{STAGE1} --dino-weight 0 --class-weight 0 --patch-weight 0 --ce-weight 1",
+            paper="52.92 / 65.04",
+        ),
         Row("paper-reading", f"{STAGE1} --surrogate-loss paper"),
         Row("fast-surrogates", f"{STAGE1} --surrogate-lr 1 --surrogate-decay 1"),
     ],
@@ -97,9 +101,18 @@ def run_row(row: Row, args: Any, table: str) -> dict[str, Any]:
     phases = [evaluate.read_checkpoint(path) for path in sorted(folder.glob(f"{phase or '*'}-last.pt"))]
     return result | dict(
         command=f"python train.py {row.train}" + f" --seed {args.seed}" * bool(args.seed),
-        settings=phases[0]["settings"], torch=str(torch.__version__),
-        phases={p["phase"]: dict(steps=p["step"], minutes=round(p["seconds"] / 60, 1), hardware=p["hardware"],
-                                 last_validation=p["validation"], held_out=p.get("held_out")) for p in phases},
+        settings=phases[0]["settings"],
+        torch=str(torch.__version__),
+        phases={
+            p["phase"]: dict(
+                steps=p["step"],
+                minutes=round(p["seconds"] / 60, 1),
+                hardware=p["hardware"],
+                last_validation=p["validation"],
+                held_out=p.get("held_out"),
+            )
+            for p in phases
+        },
     )
 
 
@@ -123,11 +136,15 @@ def print_table(rows: list[Row], records: dict[str, Any]) -> None:
             lines: dict[str, list[dict[str, Any]]] = {}
             for score in records[name]["scores"]:
                 detail = f", stage {score['stage']}" * ("--stage" in row.evaluate)
-                lines.setdefault(detail + f", {score['classifier']}" * ("--classifier" in row.evaluate), []).append(score)
+                lines.setdefault(detail + f", {score['classifier']}" * ("--classifier" in row.evaluate), []).append(
+                    score
+                )
             minutes = sum(phase["minutes"] for phase in records[name]["phases"].values())
             for detail, scores in lines.items():
                 ours = " | ".join(f"{s['accuracy']:.2f} ± {s['ci95']:.2f}" for s in scores)
-                paired = " / ".join(f"{s['difference']:+.2f} ± {s['paired_ci95']:.2f}" for s in scores if "difference" in s)
+                paired = " / ".join(
+                    f"{s['difference']:+.2f} ± {s['paired_ci95']:.2f}" for s in scores if "difference" in s
+                )
                 print(f"| {name}{detail} | {ours} | {paired} | {minutes:.0f} | {row.paper} |")
 
 
