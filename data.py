@@ -21,6 +21,7 @@ import csv
 import hashlib
 import http.client
 import io
+import itertools
 import math
 import os
 import pickle
@@ -85,7 +86,7 @@ def open_image(file: str | Path | IO[bytes]) -> Image.Image:
         raise ValueError(f"{file} has more than {MAX_PIXELS:,} pixels: scale it down") from None
     except UnidentifiedImageError:
         raise ValueError(f"{file} is not an image that can be decoded ({', '.join(FORMATS)})") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except Exception as error:  # a damaged file can raise anything
         raise ValueError(f"{file} cannot be read ({error}): replace or remove it") from None
     if image.mode[0] in "IF":  # 16-bit or floating-point grey, which `convert` would clip to white
         grey = np.asarray(image) * (255.0 if image.mode == "F" else 1 / 257)
@@ -181,8 +182,8 @@ FILE_COLUMNS, CLASS_COLUMNS = {"filename", "imagename", "file", "image", "path"}
 
 
 def key(name: str) -> str:
-    """A name without what differs between systems: letter case, and how accents are stored."""
-    return unicodedata.normalize("NFC", name).casefold().strip().replace("\\", "/")
+    """A name without what differs between systems: letter case and width, and how accents are stored."""
+    return unicodedata.normalize("NFKC", name).casefold().strip().replace("\\", "/")
 
 
 def visible(name: str) -> bool:
@@ -272,23 +273,23 @@ def read_lines(path: Path) -> list[str]:
 def read_csv(path: Path) -> list[tuple[str, str]]:
     """A split's (file, class) pairs. The header, wherever it stands, gives away the separator."""
     lines = read_lines(path)
-    for number, line in enumerate(lines[:50]):
-        for separator in ",;\t|":
-            header = [re.sub(r"[\W_]", "", key(cell)) for cell in line.split(separator)]
-            columns = [[i for i, cell in enumerate(header) if cell in n] for n in (FILE_COLUMNS, CLASS_COLUMNS)]
-            if not all(columns):
-                continue
+    for (start, line), separator in itertools.product(enumerate(lines[:50], 1), ",;\t|"):
+        header = [re.sub(r"[\W_]", "", key(cell)) for cell in line.split(separator)]
+        columns = [[i for i, cell in enumerate(header) if cell in names] for names in (FILE_COLUMNS, CLASS_COLUMNS)]
+        if all(columns):
             if any(len(matches) > 1 for matches in columns):
-                raise ValueError(f"{path}, line {number + 1}: two columns could be the file or the class")
-            pairs = []
-            rows = csv.reader(lines[number + 1 :], delimiter=separator, skipinitialspace=True)
-            for row in rows:
-                file, label = (row[i].strip() if i < len(row) else "" for (i,) in columns)
-                if bool(file) != bool(label) or any(cell.strip() for cell in row[len(header) :]):
-                    raise ValueError(f"{path}, line {number + 1 + rows.line_num}: expected a file and its class")
-                pairs += [(file, unicodedata.normalize("NFC", label))] if file else []
-            return pairs
-    raise ValueError(f"{path} has no header that names the columns, such as filename,label")
+                raise ValueError(f"{path}, line {start}: two columns could be the file or the class")
+            break
+    else:
+        raise ValueError(f"{path} has no header that names the columns, such as filename,label")
+    pairs = []
+    for number, line in enumerate(lines[start:], start + 1):  # one by one, so a stray quote cannot swallow rows
+        row = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
+        file, label = (row[i].strip() if i < len(row) else "" for (i,) in columns)
+        if bool(file) != bool(label) or any(cell.strip() for cell in row[len(header) :]):
+            raise ValueError(f"{path}, line {number}: expected a file and its class")
+        pairs += [(file, unicodedata.normalize("NFC", label))] if file else []
+    return pairs
 
 
 def from_csv(tables: dict[str, Path], split: str, folder: Path) -> Split:
@@ -368,9 +369,11 @@ def read_folder(root: Path, name: str, recorded: dict[str, list[str]] | None) ->
         check_disjoint({split: list(classes) for split, classes in inner.items()}, name, root)
         return from_folders(inner[name], "split folders")
 
-    beside = [folders.pop(n) for n in list(folders) if key(n) in ("split", "splits")]
-    beside += [path for folder in beside for path in subfolders(folder).values()]  # splits/bertinetto/
-    files = [path for folder in [root, *beside] for path in children(folder) if path.is_file()]
+    files = [path for path in children(root) if path.is_file()]
+    for folder in [n for n in folders if key(n) in ("split", "splits")]:  # or a class of that name
+        if listed := [p for p in folders[folder].rglob("*.*") if key(p.suffix) in LISTS and by_split([p])]:
+            files += listed
+            del folders[folder]
     images = next((path for n, path in folders.items() if key(n) in ("images", "data")), None)
     if tables := by_split(path for path in files if key(path.suffix) in (".csv", ".tsv")):
         return from_csv(tables, name, images or root)

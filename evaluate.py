@@ -21,6 +21,7 @@ Shapes: T tasks, S support images in a task, D features.
 import argparse
 import contextlib
 import ctypes
+import io
 import itertools
 import json
 import math
@@ -517,6 +518,8 @@ def at_least(least: int, kind: Callable[[str], Any] = int) -> Callable[[str], An
 def command() -> Iterator[None]:
     """Around a command's work: only rank 0 speaks, and a refusal is one line and a non-zero exit."""
     warnings.filterwarnings("ignore", module="PIL")  # odd metadata; and large images are refused by name
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not stop the table
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with contextlib.ExitStack() as stack:
             if int(os.environ.get("RANK", 0)):

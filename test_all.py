@@ -739,7 +739,7 @@ class TestData:
         assert [data.load_split(tmp_path, split).classes for split in data.SPLITS] == [["train"], ["b"], ["c"]]
 
     def test_class_folders_get_a_seeded_split_that_a_run_can_pin(self, tmp_path):
-        names = ["train", "test", "data", *(f"class{i}" for i in range(22))]
+        names = ["train", "test", "data", "splits", *(f"class{i}" for i in range(21))]
         write_images(tmp_path, *(f"{name}/1.png" for name in names))
         found = {split: data.load_split(tmp_path, split).classes for split in data.SPLITS}
         assert [len(classes) for classes in found.values()] == [15, 5, 5] and sorted(sum(found.values(), [])) == sorted(
@@ -1485,6 +1485,10 @@ class TestTrain:
             train.main, argv({"hct": "dcap", "dcap": "hct"}[method], tiny, runs / method)
         )
         assert files() == before
+
+    def test_a_finished_run_without_its_last_checkpoints_is_not_trained_again(self, runs, tiny, tmp_path):
+        out = shutil.copytree(runs / "hct", tmp_path / "run", ignore=shutil.ignore_patterns("*-last.pt"))
+        assert "finished run without stage1-last.pt" in refusal(train.main, argv("hct", tiny, out))
 
     def test_the_second_phase_remembers_the_firsts_flags(self, tiny, tmp_path):
         assert "no pretrain checkpoint" in refusal(

@@ -534,6 +534,8 @@ def train_phase(run: Run, name: str, splits: dict[str, data.Split], device: torc
     # trained on since, after --max-steps, this phase starts again.
     lineage = [*start["lineage"], start["step"]] if start else []
     last = evaluate.read_checkpoint(last_path) if last_path.exists() else None
+    if not last and evaluate.phase_file(run.folder, name) and (run.folder / "results.json").exists():
+        raise ValueError(f"{run.folder} holds a finished run without {last_path.name}: choose another --out")
     if not last or last["lineage"] != lineage:
         last = dict(step=0, best=-1.0, seconds=0.0, training={})
     torch.manual_seed(seed)
