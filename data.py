@@ -178,6 +178,7 @@ ALIASES = {
     "train": "train", "training": "train", "base": "train", "test": "test", "testing": "test", "novel": "test",
     "val": "val", "valid": "val", "validation": "val",
 }
+LISTS = (".csv", ".tsv", ".txt")
 FILE_COLUMNS, CLASS_COLUMNS = {"filename", "imagename", "file", "image", "path"}, {"label", "class", "classname"}
 
 

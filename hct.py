@@ -53,7 +53,7 @@ class FirstSettings:
     position_grid: int = 0  # side of the position embedding; 0 fits a global view (DINO)
     position_start: Literal["noise", "waves"] = "noise"  # its first values; waves speed short runs (DINO: noise)
     drop_path: float = 0.1  # chance that the student skips a branch of its last block (DINO)
-    head_hidden: int = 2048  # width of the projection head's MLP (DINO)
+    head_hidden: int = 2048  # width of the projection head's MLP; 0: a linear layer instead (DINO)
     head_bottleneck: int = 256  # its output (DINO)
     head_out: int = 8192  # D', the number of attributes (§3.3)
     image_size: int = 224  # side of a global view, rounded to whole patches (§4.2)
@@ -68,6 +68,8 @@ class FirstSettings:
     patch_weight: float = 0.1  # β, weight of the patch surrogate loss (Eq. 9)
     ce_weight: float = 0.0  # weight of cross-entropy on the [cls] token (1 in Table 6's "CE")
     surrogate_loss: Literal["released", "paper"] = "released"  # which reading of Eq. 5 and 7
+    surrogate_temperature: float = 1.0  # of the head's output in the released Eq. 5 (released: none)
+    surrogate_std: float = 1.0  # of the class surrogates at first; large ones are sharp targets (released)
     surrogate_lr: float = 1.0  # γ2 / γ1, the surrogates' rate over the weights' (Eq. 4; released)
     surrogate_decay: float = 1.0  # their weight decay over the weights' (released)
     teacher_momentum: float = 0.996  # of the teacher's moving average, rising to 1 (DINO)
@@ -99,8 +101,8 @@ class Settings(FirstSettings):
 
     def __post_init__(self) -> None:
         """Refuse what cannot be trained, before any work is done."""
-        sizes = ("patch width depth heads head_hidden head_bottleneck head_out test_crop epochs batch_size "
-                 "lr stage2_depth stage2_epochs stage2_batch_size stage2_lr")
+        sizes = ("patch width depth heads head_bottleneck head_out test_crop epochs batch_size "
+                 "lr surrogate_temperature surrogate_std stage2_depth stage2_epochs stage2_batch_size stage2_lr")
         for name in sizes.split():
             if not getattr(self, name) > 0:
                 raise ValueError(f"--{name.replace('_', '-')} must be above 0")
@@ -122,15 +124,17 @@ class Settings(FirstSettings):
                 raise ValueError(message)
 
 
-# What `--preset small` changes, chosen on CIFAR-FS's validation classes. A short schedule needs a far
-# heavier class loss, and slow surrogates: at the weights' own rate they drift together.
+# What `--preset small` changes, chosen on CIFAR-FS's validation classes. With minutes to spend, labels
+# must teach fast: the surrogates are sharp, heavy and slow (at the weights' own rate they drift
+# together), the head is linear, and the views are few and mild.
 SMALL: dict[str, Any] = dict(
     image_size=32, patch=8, width=96, depth=4, heads=3, position_start="waves", drop_path=0.0,
-    head_hidden=256, head_bottleneck=128, head_out=256,
+    head_hidden=0, head_bottleneck=96, head_out=1024, teacher_momentum=0.99,
     local_scale=0.5, local_views=0, global_area=(0.6, 1.0), colour=0.25, test_crop=1.0,
-    class_weight=60.0, surrogate_lr=0.03, surrogate_decay=0.0, teacher_momentum=0.99,
-    epochs=6, warmup_epochs=0.5, batch_size=64, lr=1e-3,
-    stage2_depth=1, stage2_epochs=1, stage2_schedule=0, stage2_warmup_epochs=0.1, stage2_batch_size=64, stage2_lr=1e-3,
+    class_weight=2.0, surrogate_temperature=0.1, surrogate_std=20.0, surrogate_lr=0.03, surrogate_decay=0.0,
+    epochs=14, warmup_epochs=0.5, batch_size=64, lr=1.5e-3,
+    stage2_depth=1, stage2_epochs=0.5, stage2_schedule=0, stage2_warmup_epochs=0.05, stage2_batch_size=64,
+    stage2_lr=1e-3,
 )
 DEMO: dict[str, Any] = dict(epochs=6)  # and what it changes again on the demo set
 PHASES = ("stage1", "stage2")
@@ -328,11 +332,9 @@ class Head(nn.Module):
 
     def __init__(self, s: FirstSettings) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(
-            nn.Linear(s.width, s.head_hidden), nn.GELU(),
-            nn.Linear(s.head_hidden, s.head_hidden), nn.GELU(),
-            nn.Linear(s.head_hidden, s.head_bottleneck),
-        )
+        wide = s.head_hidden
+        hidden = [nn.Linear(s.width, wide), nn.GELU(), nn.Linear(wide, wide), nn.GELU()] if wide else []
+        self.mlp = nn.Sequential(*hidden, nn.Linear(wide or s.width, s.head_bottleneck))
         initialise(self.mlp)
         self.last_layer = nn.Linear(s.head_bottleneck, s.head_out, bias=False)
 
@@ -390,7 +392,7 @@ class Objective(nn.Module):
         # Eq. 2: a surrogate z(y) for each class, Gaussian at first. Only stage 1 has patch ones.
         self.surrogates = nn.ParameterDict()
         if s.class_weight:
-            self.surrogates["class"] = nn.Parameter(torch.randn(classes, s.head_out))
+            self.surrogates["class"] = nn.Parameter(s.surrogate_std * torch.randn(classes, s.head_out))
         if s.patch_weight and first:
             self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
         self.classifier = nn.Linear(s.width, classes) if s.ce_weight else None
@@ -403,7 +405,8 @@ class Objective(nn.Module):
 
         `student` (B, V, D) and `teacher` (B, 2, D) are [cls] tokens; `patches` is F_p, (B, 2, D).
         """
-        terms, released = {}, self.settings.surrogate_loss == "released"
+        s, terms = self.settings, {}
+        released = s.surrogate_loss == "released"
         logits = self.head(student)
         if teacher is not None:
             # Centring keeps one output from taking every image; a temperature below the
@@ -414,13 +417,15 @@ class Objective(nn.Module):
             terms["teacher_entropy"] = entropy(target)
             # In either collapse, an image's output says nothing about the image, and this is 0.
             terms["teacher_information"] = entropy(target.mean(dim=(0, 1))) - terms["teacher_entropy"]
-        # Global views only: a local one may miss the object. The released code has no temperature.
-        attributes = {"class": logits[:, :2] / (1 if released else STUDENT_TEMPERATURE), "patch": patches}
+        # Global views only: a local one may miss the object. The paper's P_s has the student's temperature.
+        attributes = {"class": logits[:, :2] / (s.surrogate_temperature if released else STUDENT_TEMPERATURE),
+                      "patch": patches}
         for name, z in self.surrogates.items():
             image = attributes[name]
             assert image is not None
             terms[name] = surrogate_loss(image, F.embedding(labels, z), released)  # Eq. 5, Eq. 7
-            terms[f"{name}_spread"] = z.detach().std(dim=0).mean()  # between classes; 1 at first
+            at_first = s.surrogate_std if name == "class" else 1
+            terms[f"{name}_spread"] = z.detach().std(dim=0).mean() / at_first  # between classes; starts at 1
         if self.classifier is not None:
             scores = self.classifier(student[:, :2]).flatten(0, 1)
             terms["ce"] = F.cross_entropy(scores, labels.repeat_interleave(2))
