@@ -506,7 +506,7 @@ def read_cifar(path: Path, benchmark: str, name: str) -> Split:
 
 
 def draw_demo(name: str, size: int = 32, per_class: int = 60) -> Split:
-    """A class is a shape, a colour and a pattern. Place, size and a loud background are noise.
+    """A class is a shape, a colour and a pattern. Place, size, tint and the background are noise.
 
     The splits hold different combinations, so what is learnt of the three carries over to new classes.
     """
@@ -527,8 +527,9 @@ def draw_demo(name: str, size: int = 32, per_class: int = 60) -> Split:
         lit = {"plain": inside, "barred": bars, "striped": stripes, "checked": bars ^ stripes}[pattern]
         base, down, across = rng.uniform(-1, 1, (3, per_class, 1, 1, 3))
         background = 0.5 + 0.3 * base + 0.4 * (down * row[..., None] + across * column[..., None])
-        image = np.where(inside[..., None], lit[..., None] * np.array(colours[colour]), background)
-        images.append((255 * (image + rng.normal(0, 0.05, image.shape)).clip(0, 1)).astype(np.uint8))
+        tint = np.array(colours[colour]) + rng.normal(0, 0.25, (per_class, 1, 1, 3))
+        image = np.where(inside[..., None], lit[..., None] * tint, background)
+        images.append((255 * (image + rng.normal(0, 0.15, image.shape)).clip(0, 1)).astype(np.uint8))
         names += [f"{colour}-{pattern}-{shape}"] * per_class
     return from_arrays(np.concatenate(images), names, "drawn by code")
 

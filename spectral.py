@@ -56,6 +56,12 @@ def at_neighbours(values: Tensor, near: Tensor) -> Tensor:
     return values.gather(1, near.flatten(1)).view_as(near)
 
 
+def to_dense(values: Tensor, near: Tensor) -> Tensor:
+    """Values on the edges, (B, N, M), as matrices (B, N, N) with 0 elsewhere."""
+    batch, n, _ = near.shape
+    return values.new_zeros(batch, n, n).scatter_add_(2, near, values)
+
+
 def affinity(logits: Tensor, near: Tensor, real: Tensor) -> Tensor:
     """Eq. 8 and line 1: the normalised affinity D^-½ S' D^-½ on the graph's edges, (B, N, M).
 
@@ -83,19 +89,17 @@ def affinity(logits: Tensor, near: Tensor, real: Tensor) -> Tensor:
 
 def eigh_projector(weights: Tensor, near: Tensor, k: int) -> Tensor:
     """Lines 2 to 4, exactly. `weights` are `affinity`'s."""
-    batch, n, _ = near.shape
-    dense = weights.new_zeros(batch, n, n).scatter_add_(2, near, weights)
-    u: Tensor = torch.linalg.eigh(dense).eigenvectors[..., -k:]  # eigenvalues come in rising order
+    u = torch.linalg.eigh(to_dense(weights, near)).eigenvectors[..., -k:]  # eigenvalues come in rising order
     return u @ u.mT
 
 
 def released_projector(logits: Tensor, near: Tensor, real: Tensor, k: int) -> Tensor:
     """Eq. 8 and lines 1 to 4 as the authors' released code reads them, on head-summed logits."""
-    masked = torch.zeros_like(logits).scatter_add_(2, near, logits.gather(2, near).where(real, 0))
+    masked = to_dense(logits.gather(2, near).where(real, 0), near)
     weights = masked.softmax(dim=2)  # over the whole row, so each non-neighbour weighs exp(0)
     weights = (weights + weights.mT) / 2
     scale = weights.sum(dim=2, keepdim=True).rsqrt()
-    u: Tensor = scale * torch.linalg.eigh(scale * weights * scale.mT).eigenvectors[..., -k:]
+    u = scale * torch.linalg.eigh(scale * weights * scale.mT).eigenvectors[..., -k:]
     return u @ u.mT
 
 
@@ -136,10 +140,10 @@ def filter_projector(weights: Tensor, near: Tensor, k: int) -> Tensor:
     traces = torch.stack([(power * signs).sum(dim=1).mean(dim=1) for power in powers], dim=1)
     coefficients = polynomials[(traces @ polynomials.T - k).abs().argmin(dim=1)]  # (B, degree + 1)
 
-    projector = torch.diag_embed(coefficients[:, -1:].expand(batch, n))
-    for coefficient in coefficients.T.flip(0)[1:]:  # Horner's rule
-        projector = times_w(projector)
-        projector.diagonal(dim1=1, dim2=2).add_(coefficient[:, None])
+    projector = to_dense(coefficients[:, -1, None, None] * weights, near)
+    for power in reversed(range(coefficients.shape[1] - 1)):  # Horner's rule
+        projector.diagonal(dim1=1, dim2=2).add_(coefficients[:, power, None])
+        projector = times_w(projector) if power else projector
     return projector
 
 
@@ -159,12 +163,12 @@ def seed_centres(
     batch, n, _ = distances.shape
     rows, offset = distances.flatten(0, 1), n * torch.arange(batch, device=first.device)
     nearest = distances.new_full((batch, n), math.inf)
-    centres = [first + offset]
+    centres, flat = [first + offset], nearest.view(-1)
     for _ in range(k - 1):
-        torch.minimum(nearest, rows.index_select(0, centres[-1]), out=nearest)
-        nearest.view(-1).index_fill_(0, centres[-1], -math.inf)  # never the same point twice
+        nearest.clamp_(max=rows.index_select(0, centres[-1]))
+        flat.index_fill_(0, centres[-1], -math.inf)  # never the same point twice
         if power == math.inf:
-            centres.append(nearest.max(dim=1).indices + offset)  # ties go to the lowest index
+            centres.append(nearest.argmax(dim=1).add_(offset))  # ties go to the lowest index
         else:
             odds = (nearest.clamp(min=1e-30).log() * power / 2).where(nearest > -math.inf, -math.inf)
             centres.append(odds.softmax(dim=1).multinomial(1, generator=generator)[:, 0] + offset)
@@ -179,9 +183,7 @@ def cluster_sizes(labels: Tensor, k: int) -> Tensor:
 def cluster_means(rows: Tensor, labels: Tensor, k: int) -> Tensor:
     """The mean of each cluster's rows: (B, N, D) and labels (B, N) give (B, k, D). Differentiable."""
     sizes = cluster_sizes(labels, k).flatten()
-    cluster, order = (labels + k * torch.arange(len(rows), device=rows.device)[:, None]).flatten().sort(
-        stable=True
-    )
+    cluster, order = (labels + k * torch.arange(len(rows), device=rows.device)[:, None]).flatten().sort(stable=True)
     shares = 1 / sizes[cluster].to(rows.dtype)
     starts = sizes.cumsum(0) - sizes
     means = F.embedding_bag(order, rows.flatten(0, 1), starts, mode="sum", per_sample_weights=shares)
@@ -196,7 +198,7 @@ def kmeans(distances: Tensor, centres: Tensor, steps: int = 30) -> Tensor:
     (batch, k), n = centres.shape, distances.shape[1]
     index = torch.arange(n, device=centres.device).expand(batch, n)
     images = torch.arange(batch, device=centres.device)
-    labels = distances[images[:, None], centres].min(dim=1).indices
+    labels = F.embedding(centres + n * images[:, None], distances.flatten(0, 1)).min(dim=1).indices
     labels.scatter_(1, centres, index[:, :k])  # a centre that has a twin still keeps itself
     for _ in range(steps):
         # |x - mean of C|² is x's mean squared distance to C's members, less half of their mean
@@ -226,7 +228,7 @@ def spectral_pool(
     tokens (B, N, D), attention logits (B, N, N) and adjacency (N, N) or (B, N, N) give the pooled
     tokens (B, k, D), each old token's cluster (B, N), and the clusters' adjacency (B, k, k).
 
-    solver:   "eigh" is exact; "filter" is several times faster, for k from N/8 to 3N/4.
+    solver:   "eigh" is exact; "filter" is several times faster, for k from N/4 to 2N/3.
     released: read Eq. 8 as the authors' code does (see `released_projector`).
     power:    of `seed_centres`. By default an image's result depends on that image alone.
     """
@@ -237,8 +239,8 @@ def spectral_pool(
         raise ValueError(f"cannot pool {n} tokens into {k}: k must be from 1 to {n}")
     if solver not in ("eigh", "filter"):
         raise ValueError(f"the solver is 'eigh' or 'filter', not {solver!r}")
-    if solver == "filter" and (released or not n / 8 <= k <= 3 * n / 4):
-        raise ValueError("the filter needs k from N/8 to 3N/4 and our reading of Eq. 8: use solver 'eigh'")
+    if solver == "filter" and (released or not n / 4 <= k <= 2 * n / 3):
+        raise ValueError("the filter needs k from N/4 to 2N/3 and our reading of Eq. 8: use solver 'eigh'")
     precise = torch.promote_types(logits.dtype, torch.float32)
 
     # Which tokens merge is a discrete choice, with no gradient.
@@ -257,7 +259,8 @@ def spectral_pool(
         diagonal = projector.diagonal(dim1=1, dim2=2)
         lengths = diagonal.add_(~real[..., 0] * 8 * diagonal.amax(dim=1, keepdim=True)).clone()
         distances = projector.mul_(-2).add_(lengths[:, :, None]).add_(lengths[:, None, :])
-        labels = kmeans(distances, seed_centres(distances, lengths.argmax(dim=1), k, power, generator))
+        centres = seed_centres(distances, lengths.argmax(dim=1), k, power, generator)
+        labels = kmeans(distances, centres, steps=30 if solver == "eigh" else 1)  # later steps move few tokens
 
         # Two clusters are neighbours if any of their members are.
         pairs = (k * labels[..., None] + at_neighbours(labels, near)).flatten(1)

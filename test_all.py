@@ -231,7 +231,7 @@ class TestSpectral:
         for _ in range(40):
             tokens, logits, adjacency = self.inputs(rng.randint(1, 6), rng.randint(2, 6), 2, torch.float32)
             n = len(adjacency)
-            k = rng.randint(1, n) if solver == "eigh" else rng.randint(math.ceil(n / 8), 3 * n // 4)
+            k = rng.randint(1, n) if solver == "eigh" else rng.randint(math.ceil(n / 4), 2 * n // 3)
             adjacency = adjacency & (torch.rand(2, n, n) < rng.choice([0.2, 1]))
             logits *= rng.choice([0, 1, 300])  # flat, usual and peaked attention
             pooled, labels, joined = spectral.spectral_pool(tokens, logits, adjacency, k, solver)
@@ -250,7 +250,7 @@ class TestSpectral:
     def test_an_isolated_token_is_its_own_cluster(self, solver):
         tokens, logits, adjacency = self.inputs()
         adjacency[8] = adjacency[:, 8] = False
-        labels = spectral.spectral_pool(tokens, logits, adjacency, 6, solver)[1]
+        labels = spectral.spectral_pool(tokens, logits, adjacency, 9, solver)[1]
         assert (labels == labels[:, 8:9]).sum(dim=1).tolist() == [1, 1, 1]
 
     def test_the_gradient_is_the_means(self):
@@ -269,7 +269,7 @@ class TestSpectral:
         for k, solver, message in (
             (0, "eigh", "k must"),
             (36, "eigh", "k must"),
-            (2, "filter", "N/8"),
+            (2, "filter", "N/4"),
             (5, "x", "solver"),
         ):
             with pytest.raises(ValueError, match=message):
@@ -286,7 +286,7 @@ class TestSpectral:
             assert_close(tokens.mT.unflatten(2, grid), wanted)
 
     @real_data
-    @cases(("k", "cut_slack", "kept_slack"), [(392, 0.01, 0.005), (98, 0.02, 0.015), (588, 0.02, 0.015)])
+    @cases(("k", "cut_slack", "kept_slack"), [(392, 0.01, 0.005), (196, 0.015, 0.005), (522, 0.015, 0.01)])
     def test_the_filter_is_as_good_as_eigh_on_real_attention(self, k, cut_slack, kept_slack):
         stored, adjacency, quality = np.load(REAL / "attention.npz"), spectral.grid_adjacency(28, 28), []
         tokens, logits = (torch.from_numpy(stored[name]).float() for name in ("tokens", "logits"))
@@ -516,6 +516,15 @@ class TestHct:
             phase(views, self.labels, step)[0].backward()
             phase.update(optimizer, step)
             assert_close(phase.state_dict(), plain.w, atol=5e-5, rtol=0)
+
+    def test_sharp_surrogates_with_a_temperature_are_cross_entropy(self):
+        phase, views = self.phase(surrogate_std=1e4, surrogate_temperature=0.1, head_hidden=0)
+        head, z = phase.objectives[0].head, phase.objectives[0].surrogates["class"]
+        features = F.linear(phase.student(views[0].flatten(0, 1)), *head.mlp.parameters())
+        cosines = F.cosine_similarity(features[:, None], head.last_layer.weight, dim=-1)
+        log = phase(views, self.labels, 0)[1]
+        assert_close(log["class1"], F.cross_entropy(cosines / 0.1, z.argmax(dim=1)[self.labels].repeat_interleave(2)))
+        assert 0.7 < log["class_spread1"] < 1.2
 
     def test_the_surrogates_have_their_own_rate(self):
         phase, views = self.phase(surrogate_lr=0.03, surrogate_decay=0, warmup_epochs=0, lr=0.1)
@@ -1384,6 +1393,20 @@ class TestTrain:
             )
         assert_close(*results, atol=1e-5, rtol=1e-5)
 
+    @pytest.mark.slow
+    @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+    @cases(("method", "name"), [("dcap", "pretrain"), ("hct", "stage1")])
+    def test_compiling_changes_neither_the_update_nor_the_names(self, method, name, tiny):
+        results = []
+        for compiled in (False, True):
+            phase, batches = set_up(method, name, tiny, "--drop-path 0 --local-views 0 --depth 1" * (method == "hct"))
+            if compiled:
+                phase.compile()
+            stepper = train.Stepper(phase, CPU, torch.float32)
+            results.append(([stepper(batches[i], batches.views, i)["loss"] for i in range(2)], [*phase.state_dict()]))
+        assert_close(results[0][0], results[1][0], rtol=1e-3, atol=0)
+        assert results[0][1] == results[1][1]
+
     def test_a_step_leaves_no_gradient_behind(self, tiny):
         phase, batches = set_up("dcap", "pretrain", tiny)
         twin = copy.deepcopy(phase)
@@ -1785,7 +1808,7 @@ class TestProject:
         for module, *path in (name.split(".") for name in names):
             assert callable(functools.reduce(getattr, path, sys.modules[module]))
 
-    @cases(("method", "flags"), [("dcap", "--phase pretrain --epochs 1.5"), ("hct", "--phase stage1 --epochs 4")])
+    @cases(("method", "flags"), [("dcap", "--phase pretrain --epochs 2"), ("hct", "--phase stage1 --epochs 3")])
     def test_training_on_the_demo_beats_random_weights(self, method, flags, tmp_path, capsys):
         train.main([method, "--out", str(tmp_path), "--report", "none", *flags.split()])
         split, run = data.load_split("demo", "test"), train.plan([method])

@@ -13,7 +13,7 @@ MISTAKES = {  # for each file: the right code, and what replaces it
     "spectral.py": [
         ("logits.gather(2, near) + logits.mT.gather(2, near)", "2 * logits.gather(2, near)"),
         ("(columns[:, None] - columns).abs() <= 1", "(columns[:, None] - columns).abs() < 1"),
-        ("eigh(dense).eigenvectors[..., -k:]", "eigh(dense).eigenvectors[..., :k]"),
+        ("near)).eigenvectors[..., -k:]", "near)).eigenvectors[..., :k]"),
         ("scale[..., None] * weights * at_neighbours(scale, near)", "scale[..., None] ** 2 * weights"),
         ("power / 2", "power"),
         ("within / 2", "within"),
