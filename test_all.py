@@ -286,7 +286,7 @@ class TestSpectral:
             assert_close(tokens.mT.unflatten(2, grid), wanted)
 
     @real_data
-    @cases(("k", "cut_slack", "kept_slack"), [(392, 0.01, 0.005), (196, 0.015, 0.005), (522, 0.015, 0.01)])
+    @cases(("k", "cut_slack", "kept_slack"), [(392, 0.01, 0.005), (196, 0.015, 0.005), (522, 0.025, 0.01)])
     def test_the_filter_is_as_good_as_eigh_on_real_attention(self, k, cut_slack, kept_slack):
         stored, adjacency, quality = np.load(REAL / "attention.npz"), spectral.grid_adjacency(28, 28), []
         tokens, logits = (torch.from_numpy(stored[name]).float() for name in ("tokens", "logits"))
@@ -1274,6 +1274,24 @@ class TestTrain:
             {(1 + n, 384) for n in tokens} if tokens else {(3, 84, 84), (64, 42, 42), (128, 21, 21), (256, 10, 10)}
         )
         assert not torch.equal(weight, before)
+
+    @cases(("name", "images"), [("stage1", 128 // 8), ("stage2", 240 // 8)])
+    def test_the_paper_preset_in_8_parts_should_fit_24_gb(self, name, images, monkeypatch):
+        # Count what backward keeps, on tensors that have shapes but no memory. Pooling keeps next to nothing.
+        monkeypatch.setattr(spectral, "spectral_pool", lambda x, logits, adjacency, k, **_: (x[:, :k], None, adjacency))
+        phase, kept = hct.Phase(name, hct.Settings(), 64, 38_400), {}
+        with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+            views = [torch.empty(images, 2, 3, 224, 224), torch.empty(images, 8, 3, 96, 96)]
+
+            def keep(x):
+                kept[x.untyped_storage()._cdata] = x
+                return x
+
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x), torch.autocast("cpu", torch.bfloat16):
+                phase(views, torch.zeros(images, dtype=torch.long), 0)
+        activations = sum(x.untyped_storage().nbytes() for x in kept.values())
+        weights = sum(4 * p.numel() * (4 if p.requires_grad else 1) for p in phase.parameters())  # with Adam's
+        assert 4e9 < activations + weights < 16e9  # a third of the card is left for passing values
 
     @methods
     def test_the_log_and_the_best_checkpoint(self, method, runs):

@@ -209,7 +209,9 @@ def vit(w: Weights, name: str, x: Tensor, heads: int) -> tuple[Tensor, Tensor]:
 
 def head(w: Weights, name: str, x: Tensor) -> Tensor:
     """DINO's projection head."""
-    x = linear(w, f"{name}.mlp.4", F.gelu(linear(w, f"{name}.mlp.2", F.gelu(linear(w, f"{name}.mlp.0", x)))))
+    x = linear(w, f"{name}.mlp.0", x)
+    if f"{name}.mlp.4.bias" in w:
+        x = linear(w, f"{name}.mlp.4", F.gelu(linear(w, f"{name}.mlp.2", F.gelu(x))))
     return F.linear(F.normalize(x), F.normalize(w[f"{name}.last_layer.weight"]))
 
 

@@ -79,7 +79,7 @@ def draw_rows(figure: Any, rows: Rows) -> None:
             axis.set(xticks=[], yticks=[])
         axes[0].set_ylabel(name, fontsize=9, parse_math=False)
         if row.ndim == 3:
-            figure.colorbar(shown, ax=axes, shrink=0.9, pad=0.01)
+            figure.colorbar(shown, cax=axes[-1].inset_axes((1.04, 0, 0.06, 1)))
 
 
 def draw_tsne(figure: Any, model: evaluate.Model, split: data.Split) -> None:
@@ -113,6 +113,8 @@ def draw_curves(figure: Any, log: Path) -> None:
                 stage = int(term[-1]) if term[-1].isdigit() else i + 1
                 axis.plot(steps, line, ".-", markersize=3, color=f"C{stage - 1}", label=f"stage {stage}")
             axis.set(title=term.rstrip("123"), xlabel="step")
+            if "spread" in term:  # what matters is its distance from 0
+                axis.set_ylim(0, 1.1 * max(max(values), 1e-6))
             if len(axis.lines) > 1:
                 axis.legend(fontsize=7)
         axes[0].set_ylabel(phase)
