@@ -1535,9 +1535,11 @@ class TestTrain:
         assert "no pretrain checkpoint" in refusal(
             train.main, argv("dcap", tiny, tmp_path, "--phase finetune --batch-size 2")
         )
-        train.main(argv("dcap", tiny, tmp_path, "--phase pretrain"))
+        train.main(argv("dcap", tiny, tmp_path, "--phase pretrain --data-dir kept"))
         train.main(["dcap", "--out", str(tmp_path), "--phase", "finetune", "--lr", "0.005", "--max-steps", "1"])
-        settings = evaluate.read_checkpoint(tmp_path / "finetune-2shot-last.pt")["settings"]
+        checkpoint = evaluate.read_checkpoint(tmp_path / "finetune-2shot-last.pt")
+        settings = checkpoint["settings"]
+        assert checkpoint["run"]["data_dir"] == str(Path("kept").resolve())
         assert (settings["lr"], settings["finetune_lr"], settings["backbone"]) == (0.02, 0.005, "conv4-32")
 
     def test_one_by_one(self, tiny, tmp_path):

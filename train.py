@@ -128,7 +128,7 @@ def make_parser(name: str | None) -> evaluate.Parser:
     if name:
         method = evaluate.METHODS[name]
         add("--phase", choices=method.PHASES, help="train this phase alone, set by --epochs, --batch-size and --lr")
-        add("--init", type=lambda path: str(Path(path).resolve()), metavar="RUN",
+        add("--init", type=evaluate.absolute, metavar="RUN",
             help=f"train on top of that run's first phase or, with --phase {method.PHASES[0]}, fine-tune it")
         add_settings(parser, method.FirstSettings, method.SMALL)
         add_settings(parser, method.Settings, method.SMALL)
@@ -177,7 +177,7 @@ def plan(argv: Sequence[str]) -> Run:
     name, method = argv[0], evaluate.METHODS[argv[0]]
     args = make_parser(name).parse_args(argv)
     first, second = method.PHASES
-    known = {"data", "preset", "init", *(f.name for f in fields(RunSettings) + fields(method.Settings))}
+    known = {"data", "data_dir", "preset", "init", *(f.name for f in fields(RunSettings) + fields(method.Settings))}
     given = {k: v for k, v in vars(args).items() if k in known and v is not None}
     given |= {k: tuple(v) for k, v in given.items() if isinstance(v, list)}
 
@@ -208,7 +208,7 @@ def plan(argv: Sequence[str]) -> Run:
     if not phases:
         raise ValueError(f"these settings have no {phase} phase")
     about = dict(asdict(tasks), data=source, init=given.get("init"), flags=given,
-                 data_dir=os.path.abspath(os.path.expanduser(args.data_dir)) if args.data_dir else data.DATA_DIR)
+                 data_dir=given.get("data_dir", data.DATA_DIR))
     record = dict(format=evaluate.FORMAT, method=name, settings=asdict(settings), run=about,
                   outside_data=init["outside_data"] if init else None)
     return Run(args, folder, method, settings, tasks, phases, init, record)
