@@ -965,9 +965,9 @@ class TestData:
             changed = (data.colour(x, data.View(4, 2, **options), draws, range(4)) - x).abs().amax(dim=(1, 2, 3)) > 1e-4
             assert changed.view(-1, 2).float().mean(dim=0).tolist() == pytest.approx(wanted, abs=0.025)
 
-    @cases("size", [24, 224])
-    def test_resizing_against_pillow(self, size):
-        image = photo(100).crop((0, 0, 100, 75))
+    @cases(("width", "size"), [(100, 24), (100, 224), (32, 24)])
+    def test_resizing_against_pillow(self, width, size):
+        image = photo(100).crop((0, 0, width, 3 * width // 4))
         wanted = image.resize((size, size), Image.Resampling.BICUBIC)
         assert np.abs(data.resize(np.array(image), size, size) - np.array(wanted).astype(int)).max() <= 2
 

@@ -1,6 +1,6 @@
 """Time each job beside a plain baseline, and print the ratios, peak memory and the hardware.
 
-    python -m tools.benchmark [pooling] [training] [data] [evaluation] [--attention FILE] [--device D]
+    python -m tools.benchmark [pooling] [training] [data] [evaluation] [profile] [--attention FILE]
 
 Each side of a comparison lives in a process of its own, so that its peak memory and its allocator
 are its own. The sides take turns, and the median time counts. Run it on a quiet machine.
@@ -14,6 +14,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
@@ -79,9 +80,10 @@ def compare(title: str, sides: dict[str, Side], device: torch.device, rounds: in
     times = [statistics.median(seconds for seconds, _, _ in result[1:]) for result in results]
     for name, pipe, seconds, result in zip(sides, pipes, times, results, strict=True):
         pipe.send(False)
+        remark = sorted(result[1:])[(rounds - 1) // 2][2]  # of the median round
         print(
             f"| {title} | {name} | {1000 * seconds:,.0f} | {times[0] / seconds:.2f} | {result[-1][1]:.2f} "
-            f"| {result[-1][2]} |",
+            f"| {remark} |",
             flush=True,
         )
         title = ""
@@ -252,7 +254,8 @@ def feeding(args: Any, device: torch.device) -> None:
         "dcap --preset paper --batch-size 16",
         "hct --preset paper --batch-size 1",
     ):
-        compare(f"`{command}`", {"ours": partial(training_job, command, "fed")}, device, rounds=2)
+        rounds = 20 if "small" in command else 2
+        compare(f"`{command}`", {"ours": partial(training_job, command, "fed")}, device, rounds)
 
 
 # ---- Evaluation ------------------------------------------------------------------------------------
@@ -297,9 +300,29 @@ def evaluation(args: Any, device: torch.device) -> None:
     )
 
 
+def profile(args: Any, device: torch.device) -> None:
+    """Where the time goes in the jobs that gain least: each one's four costliest operations."""
+    print("\n| Job | Costliest operations |\n| --- | --- |")
+    for title, side in {
+        "`filter`, 784 → 392": partial(pooling_job, "filter", args.attention, 784),
+        "DCAP ResNet12": partial(training_job, "dcap --preset paper --batch-size 16", "ours"),
+        "Stage 1, `small`": partial(training_job, "hct --preset small", "ours"),
+        "Stage 1, ViT-S/8": partial(training_job, "hct --preset paper --batch-size 1", "ours"),
+        "Scoring, centroid": partial(scoring_job, "ours", 20, 12_000, 10_000, 5, "centroid"),
+        "Scoring, nearest": partial(scoring_job, "ours", 20, 12_000, 2000, 5, "nearest"),
+    }.items():
+        (job := side(device))()
+        with torch.profiler.profile() as profiler:
+            job()
+        kind = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
+        times = Counter({event.key.removeprefix("aten::"): getattr(event, kind) for event in profiler.key_averages()})
+        shares = ", ".join(f"`{name}` {spent / times.total():.0%}" for name, spent in times.most_common(4))
+        print(f"| {title} | {shares} |", flush=True)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command."""
-    sections = {"pooling": pooling, "training": training, "data": feeding, "evaluation": evaluation}
+    sections = {"pooling": pooling, "training": training, "data": feeding, "evaluation": evaluation, "profile": profile}
     with evaluate.command():
         parser = evaluate.Parser(__doc__)
         parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)} (default: all)")
