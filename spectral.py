@@ -228,7 +228,7 @@ def spectral_pool(
     tokens (B, N, D), attention logits (B, N, N) and adjacency (N, N) or (B, N, N) give the pooled
     tokens (B, k, D), each old token's cluster (B, N), and the clusters' adjacency (B, k, k).
 
-    solver:   "eigh" is exact; "filter" is several times faster, for k from N/4 to 2N/3.
+    solver:   "eigh" is exact; "filter" is several times faster, for k from N/4 to N/2.
     released: read Eq. 8 as the authors' code does (see `released_projector`).
     power:    of `seed_centres`. By default an image's result depends on that image alone.
     """
@@ -239,8 +239,8 @@ def spectral_pool(
         raise ValueError(f"cannot pool {n} tokens into {k}: k must be from 1 to {n}")
     if solver not in ("eigh", "filter"):
         raise ValueError(f"the solver is 'eigh' or 'filter', not {solver!r}")
-    if solver == "filter" and (released or not n / 4 <= k <= 2 * n / 3):
-        raise ValueError("the filter needs k from N/4 to 2N/3 and our reading of Eq. 8: use solver 'eigh'")
+    if solver == "filter" and (released or not n / 4 <= k <= math.ceil(n / 2)):
+        raise ValueError("the filter needs k from N/4 to N/2 and our reading of Eq. 8: use solver 'eigh'")
     precise = torch.promote_types(logits.dtype, torch.float32)
 
     # Which tokens merge is a discrete choice, with no gradient.

@@ -231,7 +231,7 @@ class TestSpectral:
         for _ in range(40):
             tokens, logits, adjacency = self.inputs(rng.randint(1, 6), rng.randint(2, 6), 2, torch.float32)
             n = len(adjacency)
-            k = rng.randint(1, n) if solver == "eigh" else rng.randint(math.ceil(n / 4), 2 * n // 3)
+            k = rng.randint(1, n) if solver == "eigh" else rng.randint(math.ceil(n / 4), math.ceil(n / 2))
             adjacency = adjacency & (torch.rand(2, n, n) < rng.choice([0.2, 1]))
             logits *= rng.choice([0, 1, 300])  # flat, usual and peaked attention
             pooled, labels, joined = spectral.spectral_pool(tokens, logits, adjacency, k, solver)
@@ -269,7 +269,8 @@ class TestSpectral:
         for k, solver, message in (
             (0, "eigh", "k must"),
             (36, "eigh", "k must"),
-            (2, "filter", "N/4"),
+            (8, "filter", "N/4"),
+            (19, "filter", "N/2"),
             (5, "x", "solver"),
         ):
             with pytest.raises(ValueError, match=message):
@@ -286,7 +287,7 @@ class TestSpectral:
             assert_close(tokens.mT.unflatten(2, grid), wanted)
 
     @real_data
-    @cases(("k", "cut_slack", "kept_slack"), [(392, 0.01, 0.005), (196, 0.015, 0.005), (522, 0.025, 0.01)])
+    @cases(("k", "cut_slack", "kept_slack"), [(392, 0.01, 0.005), (196, 0.015, 0.005)])
     def test_the_filter_is_as_good_as_eigh_on_real_attention(self, k, cut_slack, kept_slack):
         stored, adjacency, quality = np.load(REAL / "attention.npz"), spectral.grid_adjacency(28, 28), []
         tokens, logits = (torch.from_numpy(stored[name]).float() for name in ("tokens", "logits"))
