@@ -537,10 +537,15 @@ def draw_demo(name: str, size: int = 32, per_class: int = 60) -> Split:
 # ---- 5. Loading a split ----------------------------------------------------------------------------
 
 
+def absolute(path: str | Path) -> str:
+    """A path as a run records it: whole, with `~` and links resolved."""
+    return str(Path(path).expanduser().resolve())
+
+
 def identify(source: str | Path) -> str:
     """`source` in a form that means the same from any working directory."""
     named = source == "demo" or source in CIFAR_CLASSES
-    return str(source if named else Path(source).expanduser().resolve())
+    return str(source) if named else absolute(source)
 
 
 def load_split(
@@ -690,10 +695,14 @@ def normalise(x: Tensor) -> Tensor:
     return torch.stack([(plane - mean) / std for plane, mean, std in statistics], dim=1)
 
 
+def centre_crops(images: Iterable[Image.Image], size: int, share: float = 1.0) -> Tensor:
+    """RGB Pillow images to what evaluation sees of them, (B, 3, size, size) from 0 to 1."""
+    return to_float(torch.from_numpy(np.stack([centre_crop(np.array(image), size, share) for image in images])))
+
+
 def prepare(images: Iterable[Image.Image], size: int, share: float = 1.0) -> Tensor:
     """RGB Pillow images to a model's input, (B, 3, size, size), as evaluation prepares them."""
-    crops = np.stack([centre_crop(np.array(image), size, share) for image in images])
-    return normalise(to_float(torch.from_numpy(crops)))
+    return normalise(centre_crops(images, size, share))
 
 
 # ---- 7. Episodes and batches -----------------------------------------------------------------------

@@ -403,7 +403,8 @@ def benchmark(args: argparse.Namespace, device: torch.device) -> tuple[list[Reco
 
     rows, accuracies = list[Record](), []
     for path, its_shots in itertools.groupby(shots, lambda shot: find_checkpoint(args.run, shot)):
-        checkpoint = read_checkpoint(path)
+        if path != checkpoint["path"]:
+            checkpoint = read_checkpoint(path)
         stages = args.stage or [chosen_stage(checkpoint)]
         model = build_model(checkpoint, max(stages), args.teacher).to(device)
         features = embed(model, split, args.batch_size, args.workers)
@@ -514,11 +515,6 @@ def at_least(least: int, kind: Callable[[str], Any] = int) -> Callable[[str], An
     return parse
 
 
-def absolute(text: str) -> str:
-    """An argparse type for paths that a run records."""
-    return str(Path(text).expanduser().resolve())
-
-
 @contextlib.contextmanager
 def command() -> Iterator[None]:
     """Around a command's work: only rank 0 speaks, and a refusal is one line and a non-zero exit."""
@@ -551,7 +547,7 @@ def add_machine_flags(group: Any) -> None:
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     group.add_argument("--workers", type=at_least(0), metavar="N",
                        help="loader workers of each process (default: 0 on a CPU, up to 12 on a GPU)")
-    group.add_argument("--data-dir", type=absolute, metavar="DIR",
+    group.add_argument("--data-dir", type=data.absolute, metavar="DIR",
                        help=f"keeps cifar-fs and fc100 (default: {data.DATA_DIR})")
 
 

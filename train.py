@@ -128,7 +128,7 @@ def make_parser(name: str | None) -> evaluate.Parser:
     if name:
         method = evaluate.METHODS[name]
         add("--phase", choices=method.PHASES, help="train this phase alone, set by --epochs, --batch-size and --lr")
-        add("--init", type=evaluate.absolute, metavar="RUN",
+        add("--init", type=data.absolute, metavar="RUN",
             help=f"train on top of that run's first phase or, with --phase {method.PHASES[0]}, fine-tune it")
         add_settings(parser, method.FirstSettings, method.SMALL)
         add_settings(parser, method.Settings, method.SMALL)

@@ -158,8 +158,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             photos = [split.image(index) for index in np.flatnonzero(split.places() == 0)[:6]]
         if not photos:
             raise ValueError(f"{args.run} was imported and has no data of its own: give --images or --data")
-        crops = np.stack([data.centre_crop(np.array(photo), model.image_size, model.test_crop) for photo in photos])
-        pictures = data.to_float(torch.from_numpy(crops))
+        pictures = data.centre_crops(photos, model.image_size, model.test_crop)
         if isinstance(model, hct.Cascade):
             rows = cascade_rows(model, pictures)
         else:
