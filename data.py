@@ -31,8 +31,8 @@ import tarfile
 import time
 import unicodedata
 import urllib.request
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -71,8 +71,10 @@ def progress(items: Iterable[T], total: int, what: str) -> Iterator[T]:
 
 # Pillow knows more formats, but opens some of them (EPS) by running another program on the file.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
-UNDECODABLE = {".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+KINDS = {  # of files, by suffix
+    **dict.fromkeys(".jpg .jpeg .png .webp .bmp .gif .tif .tiff .ppm .pgm".split(), "image"),
+    **dict.fromkeys(".heic .heif .avif .jxl .jp2 .svg .psd .dng .cr2 .cr3 .nef .arw".split(), "undecodable"),
+}
 
 
 def open_image(file: str | Path | IO[bytes]) -> Image.Image:
@@ -150,9 +152,8 @@ class Split:
         """One line on a decoded split, for a model that takes `size` px."""
         sides = self.spans[:, 1:].min(axis=1)
         source = f"{sides.min()}" if sides.min() == sides.max() else f"{sides.min()} to {sides.max()}"
-        enlarged = f"{(sides < size).sum():,} enlarged" if (sides < size).any() else "none enlarged"
         return (f"{self.layout}, {len(self.classes)} classes, {len(self):,} images of {source} px "
-                f"({enlarged} to {size} px)")
+                f"({(sides < size).sum():,} enlarged to {size} px)")
 
 
 def from_arrays(images: np.ndarray, names: Sequence[str], layout: str) -> Split:
@@ -164,7 +165,7 @@ def from_arrays(images: np.ndarray, names: Sequence[str], layout: str) -> Split:
     return Split(classes.tolist(), labels, paths, layout, torch.from_numpy(images.reshape(-1)), spans)
 
 
-def from_files(files: dict[str, list[str]], layout: str) -> Split:
+def from_files(files: Mapping[str, Collection[str]], layout: str) -> Split:
     """A split from each class's image files. Both are sorted, so the order on disk changes nothing."""
     classes = sorted(files, key=lambda name: (key(name), name))
     labels = np.repeat(np.arange(len(classes)), [len(files[name]) for name in classes])
@@ -178,7 +179,7 @@ ALIASES = {
     "train": "train", "training": "train", "base": "train", "test": "test", "testing": "test", "novel": "test",
     "val": "val", "valid": "val", "validation": "val",
 }
-LISTS = (".csv", ".tsv", ".txt")
+LISTS, MAX_LINE = (".csv", ".tsv", ".txt"), 100_000
 FILE_COLUMNS, CLASS_COLUMNS = {"filename", "imagename", "file", "image", "path"}, {"label", "class", "classname"}
 
 
@@ -213,43 +214,33 @@ def sniff(path: str) -> str:
     return "undecodable" if re.match(rb"....ftyp(hei|mif|avif)", start, re.DOTALL) else "other"
 
 
-def find_images(folders: Sequence[Path]) -> list[list[str]]:
-    """The images at any depth of each folder. Notes are passed over; undecodable images are named."""
-    found: list[list[str]] = []
-    undecodable: list[str] = []
-    for folder in folders:
-        found.append([])
-        seen = set()
-        for parent, inner, names in os.walk(folder, onerror=fail, followlinks=True):
-            seen.add(os.path.realpath(parent))  # a link may lead back up
-            inner[:] = [n for n in sorted(inner) if visible(n) and os.path.realpath(f"{parent}/{n}") not in seen]
-            for path in (os.path.join(parent, name) for name in sorted(names) if visible(name)):
-                suffix = os.path.splitext(path)[1].lower()
-                kind = "image" if suffix in SUFFIXES else "undecodable" if suffix in UNDECODABLE else sniff(path)
-                if kind != "other":
-                    (found[-1] if kind == "image" else undecodable).append(path)
-    if undecodable:
-        say(f"warning: {len(undecodable)} images cannot be decoded and are left out; save them as JPEG: "
-            + ", ".join(undecodable[:20]) + (", ..." if len(undecodable) > 20 else ""))
-    return found
+def find_images(folder: Path) -> list[str]:
+    """The images at any depth of a folder. Notes are passed over; undecodable images are named."""
+    found: dict[str, list[str]] = {"image": [], "undecodable": [], "other": []}
+    folders, seen = [str(folder)], {os.path.realpath(folder)}
+    for parent in folders:  # which grows as the loop goes
+        for entry in sorted((e for e in os.scandir(parent) if visible(e.name)), key=lambda e: e.name):
+            if not entry.is_dir():
+                found[KINDS.get(os.path.splitext(entry.name)[1].lower()) or sniff(entry.path)].append(entry.path)
+            elif (real := os.path.realpath(entry)) not in seen:  # a link may lead back up
+                seen.add(real)
+                folders.append(entry.path)
+    if left := found["undecodable"]:
+        say(f"warning: {len(left)} images cannot be decoded and are left out; save them as JPEG: "
+            + ", ".join(left[:20]) + (", ..." if len(left) > 20 else ""))
+    return found["image"]
 
 
 def expand(paths: Sequence[str | Path]) -> list[str]:
     """`paths` with each folder replaced by its images. One with none stays, and fails when it is opened."""
-    return [file for path in paths for file in (os.path.isdir(path) and find_images([Path(path)])[0]) or [str(path)]]
-
-
-def fail(error: OSError) -> None:
-    """Stop at a folder that cannot be read, which `os.walk` would pass over."""
-    raise error
+    return [file for path in paths for file in (os.path.isdir(path) and find_images(Path(path))) or [str(path)]]
 
 
 def from_folders(folders: dict[str, Path], layout: str = "one folder a class") -> Split:
     """A split from each class's folder."""
-    files = dict(zip(folders, find_images(list(folders.values())), strict=True))
-    for name, paths in files.items():
-        if not paths:
-            raise ValueError(f"the class folder {folders[name]} holds no images: add some, or remove it")
+    files = {name: find_images(folder) for name, folder in folders.items()}
+    if empty := [name for name in files if not files[name]]:
+        raise ValueError(f"the class folder {folders[empty[0]]} holds no images: add some, or remove it")
     return from_files(files, layout)
 
 
@@ -285,7 +276,9 @@ def read_csv(path: Path) -> list[tuple[str, str]]:
         raise ValueError(f"{path} has no header that names the columns, such as filename,label")
     pairs = []
     for number, line in enumerate(lines[start:], start + 1):  # one by one, so a stray quote cannot swallow rows
-        row = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
+        if len(line) > MAX_LINE:
+            raise ValueError(f"{path}, line {number} is longer than {MAX_LINE:,} characters")
+        row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         file, label = (row[i].strip() if i < len(row) else "" for (i,) in columns)
         if bool(file) != bool(label) or any(cell.strip() for cell in row[len(header) :]):
             raise ValueError(f"{path}, line {number}: expected a file and its class")
@@ -294,30 +287,27 @@ def read_csv(path: Path) -> list[tuple[str, str]]:
 
 
 def from_csv(tables: dict[str, Path], split: str, folder: Path) -> Split:
-    """One split from CSVs of the images under `folder`, which they may name with or without suffix."""
+    """One split from CSVs of the images under `folder`. The other CSVs are read to be sure that none overlaps."""
     rows = {name: read_csv(path) for name, path in tables.items()}
     check_disjoint({name: [label for _, label in pairs] for name, pairs in rows.items()}, split, folder)
-    index: dict[str, list[str]] = {}
-    for image in find_images([folder])[0]:
+    named = defaultdict(list)  # a row may name an image with up to two of its folders, and without its suffix
+    for image in find_images(folder):
         parts = key(image).split("/")
-        for tail in {"/".join(parts[-depth:]) for depth in (1, 2, 3)}:
-            for name in {tail, os.path.splitext(tail)[0]}:
-                index.setdefault(name, []).append(image)
+        tails = {"/".join(parts[-depth:]) for depth in (1, 2, 3)}
+        for name in tails | {os.path.splitext(tail)[0] for tail in tails}:
+            named[name].append(image)
     counts = Counter(label for pairs in rows.values() for _, label in pairs)
     spelling = {key(label): label for label in sorted(counts, key=lambda c: (counts[c], c))}  # "Cat" joins "cat"
-    owner: dict[str, tuple[str, str]] = {}
-    for name, file, written in ((part, *pair) for part, pairs in rows.items() for pair in pairs):
-        label = spelling[key(written)]
-        matches = index.get(key(f"{label}/{file}")) or index.get("/".join(key(file).split("/")[-3:]), [])
-        if len(matches) != 1 and name == split:
-            raise ValueError(f"{tables[name]} lists {file}, but {len(matches)} images under {folder} have that name")
+    owner, files = dict[str, tuple[str, str]](), defaultdict(set)  # each image's split and class; each class's images
+    for name, file, label in ((part, f, spelling[key(c)]) for part, pairs in rows.items() for f, c in pairs):
+        matches = named.get(key(f"{label}/{file}")) or named.get("/".join(key(file).split("/")[-3:]), [])
         if len(matches) == 1 and (other := owner.setdefault(matches[0], (name, label))) != (name, label):
             raise ValueError(f"{tables[name]} puts {file} in two {'classes' if other[0] == name else 'splits'}: "
                              f"as {label} and as {other[1]}")
-    files: dict[str, list[str]] = {}
-    for image, (name, label) in owner.items():
+        if name == split and len(matches) != 1:
+            raise ValueError(f"{tables[name]} lists {file}, but {len(matches)} images under {folder} have that name")
         if name == split:
-            files.setdefault(label, []).append(image)
+            files[label].add(matches[0])
     return from_files(files, "CSV")
 
 
@@ -544,8 +534,7 @@ def absolute(path: str | Path) -> str:
 
 def identify(source: str | Path) -> str:
     """`source` in a form that means the same from any working directory."""
-    named = source == "demo" or source in CIFAR_CLASSES
-    return str(source) if named else absolute(source)
+    return str(source) if source in ("demo", *CIFAR_CLASSES) else absolute(source)
 
 
 def load_split(
@@ -695,14 +684,10 @@ def normalise(x: Tensor) -> Tensor:
     return torch.stack([(plane - mean) / std for plane, mean, std in statistics], dim=1)
 
 
-def centre_crops(images: Iterable[Image.Image], size: int, share: float = 1.0) -> Tensor:
-    """RGB Pillow images to what evaluation sees of them, (B, 3, size, size) from 0 to 1."""
-    return to_float(torch.from_numpy(np.stack([centre_crop(np.array(image), size, share) for image in images])))
-
-
 def prepare(images: Iterable[Image.Image], size: int, share: float = 1.0) -> Tensor:
     """RGB Pillow images to a model's input, (B, 3, size, size), as evaluation prepares them."""
-    return normalise(centre_crops(images, size, share))
+    crops = np.stack([centre_crop(np.array(image), size, share) for image in images])
+    return normalise(to_float(torch.from_numpy(crops)))
 
 
 # ---- 7. Episodes and batches -----------------------------------------------------------------------

@@ -105,42 +105,26 @@ def fit(support: Tensor, labels: Tensor, classifier: str) -> tuple[Tensor, Tenso
 BLOCK = 2**21  # numbers handled at once: small enough for a processor's cache
 
 
-def wins(scores: Tensor, own: Tensor) -> Tensor:
-    """Scores (T, way, prototypes, queries) for queries of class `own` (T,): 1 where that class wins, else 0."""
-    scores = scores.amax(dim=2) if scores.shape[2] > 1 else scores[:, :, 0]
-    # Cheaper than argmax: 1 for each class that reaches the best score. A tie shares the credit.
-    best = scores.sub_(scores.amax(dim=1, keepdim=True)).sign_().add_(1)
-    return best[torch.arange(len(own), device=own.device), own] / best.sum(dim=1)
-
-
-def score_drawn(features: Tensor, queries: Tensor, prototypes: Tensor) -> Tensor:
-    """Accuracy (T, way) on the images `queries` (T, way, Q), of prototypes (T, way, P, D)."""
-    tasks, way, count = queries.shape
-    own, parts = torch.arange(way, device=queries.device), []
-    step = max(BLOCK // (way * count * features.shape[1]), 1)
-    for rows, images in zip(prototypes.split(step), queries.split(step), strict=True):
-        scores = rows.flatten(1, 2) @ F.embedding(images.flatten(1), features).mT  # (T, way P, way Q)
-        scores = scores.view(len(rows), way, -1, way, count).movedim(3, 1).flatten(0, 1)
-        parts.append(wins(scores, own.repeat(len(rows))).mean(dim=1))
-    return torch.cat(parts).view(tasks, way)
-
-
-def score_remaining(features: Tensor, labels: Tensor, support: Tensor, prototypes: Tensor) -> Tensor:
-    """Accuracy (T, way) on all images of each class but its `support` (T, way, shot).
+def score(features: Tensor, labels: Tensor, prototypes: Tensor, drawn: Tensor, others: bool) -> Tensor:
+    """Accuracy (T, way) of prototypes (T, way, P, D) on the images `drawn` (T, way, n), or on their classes' `others`.
 
     A loop over tasks would spend its time gathering thousands of queries. Loop over classes: one
     class's images meet the prototypes of all the tasks that hold it, in large matrix products.
     """
-    accuracy, classes = features.new_zeros(support.shape[:2]), labels[support[..., 0]]
+    accuracy, classes, n = features.new_zeros(drawn.shape[:2]), labels[drawn[..., 0]], drawn.shape[2]
     for label in classes.unique():
         (images,) = (labels == label).nonzero(as_tuple=True)
         queries = features[images].T
         step = max(BLOCK // 2 // (len(images) * prototypes[0, ..., 0].numel()), 1)
         for pairs in (classes == label).nonzero().split(step):
-            task, own = pairs.unbind(1)
-            right = wins(prototypes.index_select(0, task) @ queries, own)
-            right.scatter_(1, torch.searchsorted(images, support[task, own]), 0)  # support is no query
-            accuracy[task, own] = right.sum(dim=1) / (len(images) - support.shape[2])
+            task, own = pairs.unbind(1)  # each task that holds this class, and its place there
+            scores = prototypes.index_select(0, task) @ queries  # (tasks, way, P, images)
+            scores = scores.amax(dim=2) if scores.shape[2] > 1 else scores[:, :, 0]
+            # Cheaper than argmax: 1 for each class that reaches the best score. A tie shares the credit.
+            best = scores.sub_(scores.amax(dim=1, keepdim=True)).sign_().add_(1)
+            right = best[torch.arange(len(own), device=own.device), own] / best.sum(dim=1)
+            of_drawn = right.gather(1, torch.searchsorted(images, drawn[task, own])).sum(dim=1)
+            accuracy[task, own] = (right.sum(dim=1) - of_drawn) / (len(images) - n) if others else of_drawn / n
     return accuracy
 
 
@@ -168,10 +152,7 @@ def task_accuracies(
     for images in drawn.to(features.device).split(max(8 * BLOCK // (way * shot * features.shape[1]), 1)):
         support = images[..., :shot]
         prototypes = fit(F.embedding(support.flatten(1), features), classes, classifier)[0].unflatten(1, (way, -1))
-        if queries is None:
-            accuracies.append(score_remaining(features, labels, support, prototypes))
-        else:
-            accuracies.append(score_drawn(features, images[..., shot:], prototypes))
+        accuracies.append(score(features, labels, prototypes, images[..., shot:] if queries else support, not queries))
     return torch.cat(accuracies).mean(dim=1).cpu()
 
 
@@ -223,6 +204,11 @@ def find_checkpoint(run: str | Path, shot: int = 1) -> Path:
     raise ValueError(f"{run} holds no checkpoint")
 
 
+def last_stage(checkpoint: Record) -> int:
+    """How many transformers a cascade's checkpoint holds; 1 for DCAP."""
+    return len({name.split(".")[1] for name in checkpoint["model"] if name.startswith("sets.")}) or 1
+
+
 def chosen_stage(checkpoint: Record) -> int:
     """The stage that did best on the validation classes; the first if none has been validated."""
     return int(np.argmax(checkpoint["validation"] or [0])) + 1
@@ -240,9 +226,8 @@ def build_model(checkpoint: Record, stage: int | None = None, teacher: bool = Fa
     except (KeyError, TypeError, RuntimeError):
         raise ValueError(f"{path} is damaged: its weights do not fit its settings") from None
     stage = chosen_stage(checkpoint) if stage is None else stage
-    stages = len(model.sets) if isinstance(model, hct.Cascade) else 1
-    if not 1 <= stage <= stages:
-        raise ValueError(f"{path} has no stage {stage}: its last is {stages}")
+    if not 1 <= stage <= last_stage(checkpoint):
+        raise ValueError(f"{path} has no stage {stage}: its last is {last_stage(checkpoint)}")
     if isinstance(model, hct.Cascade):
         del model.sets[stage:]
     return model.eval().requires_grad_(False)
@@ -272,24 +257,16 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
-def on_rank_zero(work: Callable[[], object]) -> None:
+def on_rank_zero(work: Callable[[], object], of_each_node: bool = False) -> None:
     """Do `work` once while the other processes wait. If it is refused, all of them stop."""
     refusal = None
     try:
-        if ranks()[0] == 0:
+        if (int(os.environ.get("LOCAL_RANK", 0)) if of_each_node else ranks()[0]) == 0:
             work()
     except (ValueError, OSError) as error:
         refusal = error
-    if refusal := gather(refusal)[0]:
-        raise refusal
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Otherwise every CPU tensor pays the kernel for fresh pages."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX: take all memory from the heap
-        mallopt(-1, -1)  # M_TRIM_THRESHOLD: and never shrink it
+    if refusals := [*filter(None, gather(refusal))]:
+        raise refusals[0]
 
 
 def start(name: str | None) -> torch.device:
@@ -298,13 +275,14 @@ def start(name: str | None) -> torch.device:
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise ValueError(f"--device is cpu, cuda or cuda:N, not {name}")
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
-    if device.type == "cpu":
-        keep_freed_memory()
-    elif device.index >= torch.cuda.device_count():
-        raise ValueError(f"there is no {device}: this machine has {torch.cuda.device_count()} CUDA devices")
-    else:
+    if device.type == "cuda":
+        if device.index >= torch.cuda.device_count():
+            raise ValueError(f"there is no {device}: this machine has {torch.cuda.device_count()} CUDA devices")
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
+    elif platform.libc_ver()[0] == "glibc":  # reuse large blocks, or each tensor pays the kernel for fresh pages
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX: take all memory from the heap
+        ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD: and never shrink it
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         # gloo carries what lives on the host. The others may wait long while rank 0 reads the data.
         dist.init_process_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl", timeout=timedelta(hours=2))
@@ -402,9 +380,8 @@ def benchmark(args: argparse.Namespace, device: torch.device) -> tuple[list[Reco
     protocol = dict(data=source, split=args.split, way=way, queries=queries, tasks=tasks, seed=args.seed)
 
     rows, accuracies = list[Record](), []
-    for path, its_shots in itertools.groupby(shots, lambda shot: find_checkpoint(args.run, shot)):
-        if path != checkpoint["path"]:
-            checkpoint = read_checkpoint(path)
+    for path, its_shots in itertools.groupby(sorted(shots), lambda shot: find_checkpoint(args.run, shot)):
+        checkpoint = checkpoint if path == checkpoint["path"] else read_checkpoint(path)
         stages = args.stage or [chosen_stage(checkpoint)]
         model = build_model(checkpoint, max(stages), args.teacher).to(device)
         features = embed(model, split, args.batch_size, args.workers)

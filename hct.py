@@ -15,8 +15,8 @@ by DINO's self-distillation, and from labels through a learned "surrogate" vecto
     >>> hct.Cascade(settings, stages=3).stages(torch.randn(4, 3, 32, 32)).shape
     torch.Size([4, 3, 48])
 
-Sections: 1. settings; 2. the vision transformer; 3. the cascade (§3.4); 4. the losses (Eq. 1 to
-7); 5. the two training stages (§3.5, Eq. 9 and 10).
+Sections: 1. settings; 2. the vision transformer; 3. the losses (§3.2 and 3.3, Eq. 1 to 7);
+4. the cascade (§3.4, Eq. 8); 5. the two training stages (§3.5, Eq. 9 and 10).
 
 Shapes: B images, V views of each, N patch tokens, D features, K head outputs (the paper's D').
 "Released" is what the authors' public code does, where the paper says otherwise or nothing.
@@ -262,67 +262,7 @@ class ViT(nn.Module):
         return Encoded(self.norm(x), q, k)
 
 
-# ---- 3. The cascade --------------------------------------------------------------------------------
-
-
-class Flow(NamedTuple):
-    """What one transformer hands to the next."""
-
-    x: Tensor  # images at first; then [cls] and the pooled tokens, (B, 1 + N, D)
-    grid: tuple[int, int] = (0, 0)  # the tokens' grid, while they lie on one
-    adjacency: Tensor | None = None  # H of Eq. 8, once they do not
-    labels: Tensor | None = None  # the cluster that each former token joined
-
-
-class Cascade(nn.Module):
-    """Figure 1: one to three transformers, with a pooling that halves the tokens between them."""
-
-    def __init__(self, settings: Settings, stages: int = 3) -> None:
-        super().__init__()
-        self.settings, self.image_size, self.test_crop = settings, settings.view_size(), settings.test_crop
-        depths = [settings.depth, settings.stage2_depth, settings.stage2_depth]
-        self.sets = nn.ModuleList(ViT(settings, depths[i], stage=i + 1) for i in range(stages))
-
-    def pool(self, encoded: Encoded, flow: Flow) -> Flow:
-        """§3.4: halve the patch tokens (rounding up). The [cls] token passes through (§4.2)."""
-        s, cls, patches = self.settings, encoded.tokens[:, :1], encoded.tokens[:, 1:]
-        height, width = (flow.x.shape[2] // s.patch, flow.x.shape[3] // s.patch) if flow.x.ndim == 4 else flow.grid
-        if s.pooling == "grid":
-            patches, labels, grid = spectral.grid_pool(patches, height, width)
-            return Flow(torch.cat([cls, patches], dim=1), grid=grid, labels=labels)
-        released = s.pooling == "released"  # which sums the heads' logits, where we average them
-        patches, labels, adjacency = spectral.spectral_pool(
-            patches,
-            encoded.patch_logits().div_(1 if released else s.heads),
-            spectral.grid_adjacency(height, width, cls.device) if flow.adjacency is None else flow.adjacency,
-            k=math.ceil(patches.shape[1] / 2), solver=s.solver, released=released,
-        )
-        return Flow(torch.cat([cls, patches], dim=1), adjacency=adjacency, labels=labels)
-
-    def run(self, flow: Flow, start: int, stop: int, patches: bool = False) -> tuple[list[Encoded], Flow]:
-        """Pass `flow` through transformers `start` to `stop` - 1: their outputs, and what flows on.
-
-        The cascade's last transformer computes its patch tokens only if `patches` asks for them.
-        """
-        outputs = []
-        for index in range(start, stop):
-            last = index == len(self.sets) - 1
-            outputs.append(self.sets[index](flow.x, cls_only=last and not patches))
-            if not last:
-                flow = self.pool(outputs[-1], flow)
-        return outputs, flow
-
-    def stages(self, images: Tensor) -> Tensor:
-        """Normalised images (B, 3, H, W) to every transformer's [cls] token, (B, stages, D)."""
-        outputs, _ = self.run(Flow(images), 0, len(self.sets))
-        return torch.stack([encoded.tokens[:, 0] for encoded in outputs], dim=1)
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Normalised images (B, 3, H, W) to the last transformer's [cls] token, (B, D)."""
-        return self.stages(images)[:, -1]
-
-
-# ---- 4. The losses ---------------------------------------------------------------------------------
+# ---- 3. The losses ---------------------------------------------------------------------------------
 
 STUDENT_TEMPERATURE, CENTRE_MOMENTUM = 0.1, 0.9  # DINO's
 
@@ -440,6 +380,66 @@ class Objective(nn.Module):
                 mean /= dist.get_world_size()
             self.centre.lerp_(mean, 1 - CENTRE_MOMENTUM)
             self.seen.clear()
+
+
+# ---- 4. The cascade --------------------------------------------------------------------------------
+
+
+class Flow(NamedTuple):
+    """What one transformer hands to the next."""
+
+    x: Tensor  # images at first; then [cls] and the pooled tokens, (B, 1 + N, D)
+    grid: tuple[int, int] = (0, 0)  # the tokens' grid, while they lie on one
+    adjacency: Tensor | None = None  # H of Eq. 8, once they do not
+    labels: Tensor | None = None  # the cluster that each former token joined
+
+
+class Cascade(nn.Module):
+    """Figure 1: one to three transformers, with a pooling that halves the tokens between them."""
+
+    def __init__(self, settings: Settings, stages: int = 3) -> None:
+        super().__init__()
+        self.settings, self.image_size, self.test_crop = settings, settings.view_size(), settings.test_crop
+        depths = [settings.depth, settings.stage2_depth, settings.stage2_depth]
+        self.sets = nn.ModuleList(ViT(settings, depths[i], stage=i + 1) for i in range(stages))
+
+    def pool(self, encoded: Encoded, flow: Flow) -> Flow:
+        """§3.4: halve the patch tokens (rounding up). The [cls] token passes through (§4.2)."""
+        s, cls, patches = self.settings, encoded.tokens[:, :1], encoded.tokens[:, 1:]
+        height, width = (flow.x.shape[2] // s.patch, flow.x.shape[3] // s.patch) if flow.x.ndim == 4 else flow.grid
+        if s.pooling == "grid":
+            patches, labels, grid = spectral.grid_pool(patches, height, width)
+            return Flow(torch.cat([cls, patches], dim=1), grid=grid, labels=labels)
+        released = s.pooling == "released"  # which sums the heads' logits, where we average them
+        patches, labels, adjacency = spectral.spectral_pool(
+            patches,
+            encoded.patch_logits().div_(1 if released else s.heads),
+            spectral.grid_adjacency(height, width, cls.device) if flow.adjacency is None else flow.adjacency,
+            k=math.ceil(patches.shape[1] / 2), solver=s.solver, released=released,
+        )
+        return Flow(torch.cat([cls, patches], dim=1), adjacency=adjacency, labels=labels)
+
+    def run(self, flow: Flow, start: int, stop: int, patches: bool = False) -> tuple[list[Encoded], Flow]:
+        """Pass `flow` through transformers `start` to `stop` - 1: their outputs, and what flows on.
+
+        The cascade's last transformer computes its patch tokens only if `patches` asks for them.
+        """
+        outputs = []
+        for index in range(start, stop):
+            last = index == len(self.sets) - 1
+            outputs.append(self.sets[index](flow.x, cls_only=last and not patches))
+            if not last:
+                flow = self.pool(outputs[-1], flow)
+        return outputs, flow
+
+    def stages(self, images: Tensor) -> Tensor:
+        """Normalised images (B, 3, H, W) to every transformer's [cls] token, (B, stages, D)."""
+        outputs, _ = self.run(Flow(images), 0, len(self.sets))
+        return torch.stack([encoded.tokens[:, 0] for encoded in outputs], dim=1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Normalised images (B, 3, H, W) to the last transformer's [cls] token, (B, D)."""
+        return self.stages(images)[:, -1]
 
 
 # ---- 5. The two training stages --------------------------------------------------------------------

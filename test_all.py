@@ -783,6 +783,7 @@ class TestData:
             "\ufeffFileName;Class\r\n\r\nC.PNG;cat\r\n;\r\nb.png;dog\r\na.png;CAT\r\n",
             'My split, 2026\n\n"class_name"\t"image_name"\n"cat"\t"a"\n"dog"\t"b"\n"cat"\t"c"\n',
             "sep=,\n,filename, label,\n0,images\\a.png, cat,\n1,b.png , dog,\n2,c.png, cat,\n3,c.png, cat,\n",
+            pytest.param(f"file,notes,label\na.png,{20_000 * 'x'},cat\nb.png,,dog\nc.png,,cat", id="long note"),
         ],
     )
     @cases("place", ["train.csv", "split/Train.CSV"])
@@ -803,6 +804,7 @@ class TestData:
             ("filename,label".encode("utf-16"), "UTF-8"),
             (b"filename,label\na.png,fox,red", "line 2"),
             (b"filename,label\nb.png,cat", "b.png in two splits"),
+            pytest.param(b"filename,label\na.png," + 200_000 * b"x", "line 2 is longer than 100,000", id="long"),
         ],
     )
     def test_bad_csv(self, content, message, tmp_path):
@@ -1083,7 +1085,7 @@ class TestEvaluate:
         assert_close(evaluate.embed(model, split.subset(order), 5), evaluate.embed(model, split)[order])
 
     def test_each_papers_protocol_and_choice_of_model(self, runs, capsys):
-        rows = scored(capsys, runs / "dcap", "--shot", 1, 2, 4)
+        rows = scored(capsys, runs / "dcap", "--shot", 2, 1, 4)
         assert [(r["checkpoint"], r["tasks"], r["queries"]) for r in rows] == [
             (f"finetune-{shot}shot-best.pt", 1000, 3) for shot in (1, 2, 2)
         ]
@@ -1101,6 +1103,10 @@ class TestEvaluate:
         assert_close(torch.stack(features, dim=1), evaluate.load_model(run, stage=3).stages(images))
         assert_close(features[0], evaluate.load_model(run / "stage1-best.pt")(images))
         assert not torch.allclose(features[1], evaluate.load_model(run, stage=2, teacher=True)(images))
+
+    def test_a_checkpoint_with_no_validation_still_has_all_its_stages(self, runs):
+        for path, stages in (("dcap/pretrain-last.pt", 1), ("hct/stage1-last.pt", 1), ("hct/stage2-last.pt", 3)):
+            assert evaluate.last_stage(evaluate.read_checkpoint(runs / path) | {"validation": None}) == stages
 
     def test_saved_features_and_tasks(self, runs, tiny, tmp_path, capsys):
         (row,) = scored(
@@ -1217,14 +1223,14 @@ COMPARABLE = {"dcap": "", "hct": "--drop-path 0"}
 
 def two_ranks(source, out):
     """What each process of `test_two_processes` runs under torchrun."""
-    rank, save = os.environ["RANK"], train.save
+    rank, save = os.environ["RANK"], train.Recorder.save
 
-    def save_everywhere(run, stepper, progress, is_best):
-        torch.save(stepper.phase.state_dict(), run.folder / f"{progress['phase']}.rank{rank}")
-        save(run, stepper, progress, is_best)
+    def save_everywhere(self, *arguments):
+        torch.save(self.phase.state_dict(), self.run.folder / f"{self.name}.rank{rank}")
+        save(self, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train, "save", save_everywhere)
+        patch.setattr(train.Recorder, "save", save_everywhere)
         for method in PHASES:  # as users run it: drop path on, batch norm on batch statistics
             train.train(argv(method, source, f"{out}/{method}-usual"))
         make_comparable(patch)

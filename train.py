@@ -30,7 +30,7 @@ import sqlite3
 import sys
 import time
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from datetime import timedelta
 from multiprocessing.reduction import ForkingPickler
@@ -51,7 +51,7 @@ else:  # installed as a package
     from . import data, dcap, evaluate, hct
 
 Phase = dcap.Phase | hct.Phase
-Record = dict[str, Any]
+Record = evaluate.Record
 
 # ---- 1. Flags --------------------------------------------------------------------------------------
 
@@ -152,58 +152,51 @@ class Run:
     record: Record  # what each checkpoint says about the run
 
 
-def read_init(path: str, name: str) -> Record:
-    """The first-phase checkpoint that `--init` points at."""
-    first = evaluate.METHODS[name].PHASES[0]
-    checkpoint = evaluate.read_checkpoint(evaluate.phase_file(Path(path), first) or evaluate.find_checkpoint(path))
-    if checkpoint["phase"] != first:
-        raise ValueError(f"--init needs a {first} checkpoint, and {checkpoint['path']} is of {checkpoint['phase']}")
-    return checkpoint
-
-
 def latest_checkpoint(folder: Path) -> Record | None:
     """The checkpoint of a folder's latest phase, if it holds a run."""
     holds_run = any(folder.glob("*-last.pt")) or any(folder.glob("*-best.pt"))
     return evaluate.read_checkpoint(evaluate.find_checkpoint(folder)) if holds_run else None
 
 
-def fill(kind: Any, values: Record) -> Any:
-    """A dataclass, from those of `values` that are its fields."""
-    return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
+def read_init(given: Record, method: Any) -> tuple[Record, Record]:
+    """The first-phase checkpoint that `--init` points at, and the settings that come with its weights."""
+    path, first = Path(given["init"]), method.PHASES[0]
+    init = evaluate.read_checkpoint(evaluate.phase_file(path, first) or evaluate.find_checkpoint(path))
+    if init["phase"] != first:
+        raise ValueError(f"--init needs a {first} checkpoint, and {init['path']} is of {init['phase']}")
+    fixed = method.architecture(method.Settings(**init["settings"]))
+    if clash := [k for k in fixed if given.get(k, fixed[k]) != fixed[k]]:
+        raise ValueError(f"the weights of --init have {flag(clash[0])} {fixed[clash[0]]}")
+    return init, fixed | {"image_size": init["settings"]["image_size"]}
+
+
+def data_and_preset(given: Record) -> tuple[str, str]:
+    """`--data` and `--preset`, or their defaults."""
+    source = given.get("data", "demo")
+    return source, given.get("preset", "small" if source == "demo" else "paper")
 
 
 def plan(argv: Sequence[str]) -> Run:
     """Settle a run's settings: the paper's, then the preset's, then `--init`'s, then the flags."""
-    name, method = argv[0], evaluate.METHODS[argv[0]]
-    args = make_parser(name).parse_args(argv)
+    name, method, args = argv[0], evaluate.METHODS[argv[0]], make_parser(argv[0]).parse_args(argv)
     first, second = method.PHASES
-    known = {"data", "data_dir", "preset", "init", *(f.name for f in fields(RunSettings) + fields(method.Settings))}
-    given = {k: v for k, v in vars(args).items() if k in known and v is not None}
-    given |= {k: tuple(v) for k, v in given.items() if isinstance(v, list)}
-
-    def data_and_preset() -> tuple[str, str]:
-        source = given.get("data", "demo")
-        return source, given.get("preset", "small" if source == "demo" else "paper")
-
-    source, preset = data_and_preset()
+    kinds: list[Any] = [method.Settings, RunSettings]
+    recipe = {"data", "data_dir", "preset", "init", *(f.name for kind in kinds for f in fields(kind))}
+    given = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(args).items() if k in recipe and v is not None}
+    source, preset = data_and_preset(given)
     folder = args.out or Path("runs") / f"{name}-{Path(source).name}-{preset}"
-    # --epochs, --batch-size and --lr belong to the first phase that this command trains.
+
     phase = args.phase or (second if args.init or given.get("pretraining") == "none" else None)
-    if phase == second:
-        for setting in {"epochs", "batch_size", "lr"} & given.keys():
-            given[f"{second}_{setting}"] = given.pop(setting)
+    if phase == second:  # these three flags belong to the first phase that the command trains
+        given = {f"{second}_{k}" if k in ("epochs", "batch_size", "lr") else k: v for k, v in given.items()}
     if args.phase == second and (earlier := latest_checkpoint(folder)) and earlier["method"] == name:
         given = earlier["run"]["flags"] | given  # so the first phase's flags need no repeating
-        source, preset = data_and_preset()
+        source, preset = data_and_preset(given)
 
     values = SMALL | method.SMALL | (method.DEMO if source == "demo" else {}) if preset == "small" else {}
-    init = read_init(given["init"], name) if "init" in given else None
-    if init:
-        fixed = method.architecture(method.Settings(**init["settings"]))
-        if clash := [k for k in fixed if given.get(k, fixed[k]) != fixed[k]]:
-            raise ValueError(f"the weights of --init have {flag(clash[0])} {fixed[clash[0]]}")
-        values = values | fixed | {"image_size": init["settings"]["image_size"]}
-    settings, tasks = fill(method.Settings, values | given), fill(RunSettings, values | given)
+    init, inherited = read_init(given, method) if "init" in given else (None, {})
+    values = values | inherited | given
+    settings, tasks = (kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values}) for kind in kinds)
     phases = [p for p in method.phase_names(settings, tasks.shot) if phase in (None, first if p == first else second)]
     if not phases:
         raise ValueError(f"these settings have no {phase} phase")
@@ -258,23 +251,14 @@ def read_splits(run: Run, recorded: dict[str, list[str]] | None) -> dict[str, da
 def share_splits(run: Run, recorded: dict[str, list[str]] | None) -> dict[str, data.Split]:
     """Read the data once on each node, and hand it to the node's other processes in shared memory."""
     evaluate.on_rank_zero(lambda: data.locate(run.record["run"]["data"], run.record["run"]["data_dir"]))
-    local, neighbours = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    splits, refusal, handles = {}, None, []
-    if local == 0:
-        try:
-            splits = read_splits(run, recorded)
-        except (ValueError, OSError) as error:
-            refusal = error
-        # This pickler sends a tensor as a handle, which one process with our key can open.
-        handles = [bytes(ForkingPickler.dumps(splits)) for _ in range(neighbours - 1)]
-    parcels = evaluate.gather((refusal, bytes(multiprocessing.current_process().authkey), handles))
-    for refusal, _, _ in parcels:
-        if refusal:
-            raise refusal
-    if local:
-        _, multiprocessing.current_process().authkey, handles = parcels[evaluate.ranks()[0] - local]
-        splits = pickle.loads(handles[local - 1])
-    return splits
+    splits: dict[str, data.Split] = {}
+    evaluate.on_rank_zero(lambda: splits.update(read_splits(run, recorded)), of_each_node=True)
+    # This pickler sends a tensor as a handle, which one process with the sender's key can open.
+    local, neighbours = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
+    handles = [bytes(ForkingPickler.dumps(splits)) for _ in range(neighbours)]
+    parcels = evaluate.gather((bytes(multiprocessing.current_process().authkey), handles))
+    multiprocessing.current_process().authkey, handles = parcels[evaluate.ranks()[0] - local]
+    return pickle.loads(handles[local - 1]) if local else splits
 
 
 def hold_out(split: data.Split, feed: Record) -> tuple[data.Split, data.Split]:
@@ -356,16 +340,24 @@ def rewind(folder: Path, name: str, step: int) -> None:
         write(log, b"".join(line for line in lines if (e := json.loads(line))["phase"] != name or e["step"] <= step))
 
 
-def starting_point(run: Run, name: str) -> Record | None:
-    """The checkpoint whose model the phase `name` starts from, if any."""
-    names = run.method.phase_names(run.settings, run.tasks.shot)
+def starting_point(run: Run, name: str) -> tuple[Record | None, Record]:
+    """The checkpoint that the phase `name` is built on, if any; and its own last one, or step 0's blanks."""
+    names, start = run.method.phase_names(run.settings, run.tasks.shot), run.init
     # DCAP's fine-tunings are siblings: each starts from the pretraining.
     before = [other for other in names[: names.index(name)] if other.split("-")[0] != name.split("-")[0]]
     if before and (path := evaluate.phase_file(run.folder, before[-1])):
-        return evaluate.read_checkpoint(path)
-    if before and not run.init:
+        start = evaluate.read_checkpoint(path)
+    elif before and not start:
         raise ValueError(f"{run.folder} has no {before[-1]} checkpoint: train that phase first, or give --init")
-    return run.init
+    # `lineage` holds the steps of the checkpoints that this phase is built on. If one of them has
+    # trained on since, after --max-steps, this phase starts again.
+    lineage = [*start["lineage"], start["step"]] if start else []
+    blank = dict(phase=name, lineage=lineage, step=0, best=-1.0, seconds=0.0, training={})
+    if (path := run.folder / f"{name}-last.pt").exists():
+        return start, last if (last := evaluate.read_checkpoint(path))["lineage"] == lineage else blank
+    if evaluate.phase_file(run.folder, name) and (run.folder / "results.json").exists():
+        raise ValueError(f"{run.folder} holds a finished run without {path.name}: choose another --out")
+    return start, blank
 
 
 # ---- 5. The loop -----------------------------------------------------------------------------------
@@ -434,23 +426,22 @@ def ignore_signals(worker: int) -> None:
 
 
 @contextlib.contextmanager
-def catching_signals() -> Iterator[Tensor]:
-    """Note Ctrl-C or SIGTERM in a tensor, for the loop to act on between steps."""
-    caught = torch.zeros((), dtype=torch.int64)
-    before = {number: signal.signal(number, lambda n, _: caught.fill_(n)) for number in STOP_SIGNALS}
+def catching_signals() -> Iterator[Callable[[], int]]:
+    """Note Ctrl-C or SIGTERM, for the loop to ask about between steps: the signal's number, or 0."""
+    noted = torch.zeros((), dtype=torch.int64)
+    before = {number: signal.signal(number, lambda n, _: noted.fill_(n)) for number in STOP_SIGNALS}
+
+    def caught() -> int:
+        number = noted.clone()
+        if evaluate.ranks()[1] > 1:  # all must stop at the same step. On the host, so the device is not waited for.
+            dist.all_reduce(number, dist.ReduceOp.MAX)
+        return int(number)
+
     try:
         yield caught
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def agree(caught: Tensor) -> int:
-    """The signal that any process has caught, or 0: all of them must stop at the same step."""
-    number = caught.clone()
-    if evaluate.ranks()[1] > 1:
-        dist.all_reduce(number, dist.ReduceOp.MAX)  # on the host, so the device is not waited for
-    return int(number)
 
 
 def validate(run: Run, phase: Phase, feed: Record, val: data.Split, held: data.Split) -> Record:
@@ -475,15 +466,22 @@ def validate(run: Run, phase: Phase, feed: Record, val: data.Split, held: data.S
     return scores
 
 
-class Monitor:
-    """Turns each step's terms into the log, the progress line and warnings."""
+class Recorder:
+    """All that a phase leaves behind: the log, the progress line, warnings and checkpoints."""
 
-    def __init__(self, folder: Path, name: str, phase: Phase, images: int, seconds: float) -> None:
-        self.folder, self.name, self.phase, self.images = folder, name, phase, images
+    def __init__(self, run: Run, stepper: Stepper, last: Record, images: int) -> None:
+        self.run, self.stepper, self.phase, self.images = run, stepper, stepper.phase, images
+        self.name, self.lineage, self.best = last["phase"], last["lineage"], last["best"]
         self.terms: list[dict[str, Tensor]] = []  # since the last line, still on the device
         self.warned: set[str] = set()
         self.since = self.spoke = time.monotonic()
-        self.began = self.since - seconds
+        self.began = self.since - last["seconds"]
+
+    def log(self, step: int, values: Record) -> None:
+        """Add a line to the log, and restart the clock of the pace."""
+        entry = {"phase": self.name, "step": step, "epoch": round(step / self.phase.epoch_steps, 4), **values}
+        evaluate.on_rank_zero(lambda: append_log(self.run.folder, entry))
+        self.since = time.monotonic()
 
     def flush(self, step: int, limit: int, saving: bool) -> None:
         """Log the mean of the waiting terms, and stop if they, or weights about to be saved, are not finite."""
@@ -506,48 +504,38 @@ class Monitor:
             data.say(f"warning: {warning}")
         self.terms.clear()
 
-    def log(self, step: int, values: Record) -> None:
-        """Write one line of the log, and restart the clock of the pace."""
-        entry = {"phase": self.name, "step": step, "epoch": round(step / self.phase.epoch_steps, 4), **values}
-        evaluate.on_rank_zero(lambda: append_log(self.folder, entry))
-        self.since = time.monotonic()
-
-
-def save(run: Run, stepper: Stepper, progress: Record, is_best: bool) -> None:
-    """Write a phase's last checkpoint, and its best, which leaves out what only resuming needs."""
-
-    def write_both() -> None:
-        models = {kind: model.state_dict() for kind, model in stepper.phase.export().items()}
-        checkpoint = run.record | progress | models
+    def save(self, step: int, scores: Record, scheduled: bool) -> None:
+        """Log `validate`'s scores, if any, and write the last checkpoint, and the best if this is it."""
+        if scores:
+            self.log(step, scores)
+            stages = " / ".join(f"{accuracy:.2f}" for accuracy in scores["validation"])
+            held_out = f", held-out images {scores['held_out']:.2f}" if "held_out" in scores else ""
+            data.say(f"{self.name} {step}/{self.phase.steps}: validation {stages}{held_out}")
+        # Only scheduled validations compete, so where a run was stopped cannot change its best.
+        is_best = scheduled and np.mean(scores["validation"]) > self.best
+        self.best = float(np.mean(scores["validation"])) if is_best else self.best
+        checkpoint = self.run.record | dict(
+            phase=self.name, step=step, steps=self.phase.steps, lineage=self.lineage, best=self.best, validation=None,
+            hardware=hardware(self.stepper.device), seconds=time.monotonic() - self.began,
+        ) | scores | {kind: model.state_dict() for kind, model in self.phase.export().items()}
         if is_best:  # first: if the process dies in between, resuming arrives here again
-            write(run.folder / f"{progress['phase']}-best.pt", checkpoint)
-        write(run.folder / f"{progress['phase']}-last.pt", checkpoint | {"training": stepper.state_dict()})
-
-    evaluate.on_rank_zero(write_both)
+            evaluate.on_rank_zero(lambda: write(self.run.folder / f"{self.name}-best.pt", checkpoint))
+        checkpoint["training"] = self.stepper.state_dict()  # which only resuming needs
+        evaluate.on_rank_zero(lambda: write(self.run.folder / f"{self.name}-last.pt", checkpoint))
 
 
 def train_phase(run: Run, name: str, splits: dict[str, data.Split], device: torch.device) -> None:
     """Train the phase `name` from wherever its last checkpoint left it."""
-    args, seed, feed = run.args, run.tasks.seed, run.method.feed(name, run.settings)
-    start, last_path = starting_point(run, name), run.folder / f"{name}-last.pt"
-    # `lineage` holds the steps of the checkpoints that this phase is built on. If one of them has
-    # trained on since, after --max-steps, this phase starts again.
-    lineage = [*start["lineage"], start["step"]] if start else []
-    last = evaluate.read_checkpoint(last_path) if last_path.exists() else None
-    if not last and evaluate.phase_file(run.folder, name) and (run.folder / "results.json").exists():
-        raise ValueError(f"{run.folder} holds a finished run without {last_path.name}: choose another --out")
-    if not last or last["lineage"] != lineage:
-        last = dict(step=0, best=-1.0, seconds=0.0, training={})
-    torch.manual_seed(seed)
+    args, feed, (start, last) = run.args, run.method.feed(name, run.settings), starting_point(run, name)
+    torch.manual_seed(run.tasks.seed)
     phase: Phase = run.method.make_phase(name, run.settings, len(splits["train"].classes), len(splits["train"]),
                                          start["model"] if start else None).to(device)
-    first, limit, best = last["step"], min(phase.steps, args.max_steps or phase.steps), last["best"]
+    first, limit = last["step"], min(phase.steps, args.max_steps or phase.steps)
     if first >= limit:
-        data.say(f"{name} is already at step {first} of {phase.steps}")
-        return
+        return data.say(f"{name} is already at step {first} of {phase.steps}")
     if args.compile:
         phase.compile()
-    stepper = Stepper(phase, device, choose_precision(args.precision, device), args.accumulate, seed)
+    stepper = Stepper(phase, device, choose_precision(args.precision, device), args.accumulate, run.tasks.seed)
     stepper.load_state_dict(last.pop("training"))
     evaluate.on_rank_zero(lambda: rewind(run.folder, name, first))
     data.say(f"{name}: steps {first} to {limit} of {phase.steps}, on {hardware(device)}, {stepper.dtype}")
@@ -556,31 +544,20 @@ def train_phase(run: Run, name: str, splits: dict[str, data.Split], device: torc
     batches = make_batches(run, feed, train)
     loader = torch.utils.data.DataLoader(batches, None, sampler=range(first, limit), num_workers=args.workers,
                                          pin_memory=device.type == "cuda", worker_init_fn=ignore_signals)
-    monitor = Monitor(run.folder, name, phase, batches.indices(0).size, last["seconds"])
+    recorder = Recorder(run, stepper, last, batches.indices(0).size)
     with catching_signals() as caught:
         for step, batch in enumerate(loader, first + 1):  # `step` counts the steps done
-            monitor.terms.append(stepper(batch, batches.views, step - 1))
-            stop, scheduled = agree(caught), step % phase.epoch_steps == 0 or step == phase.steps
-            saving = bool(stop) or scheduled or step == limit or step % args.save_every == 0
+            recorder.terms.append(stepper(batch, batches.views, step - 1))
+            scheduled = step % phase.epoch_steps == 0 or step == phase.steps
+            saving = bool(caught()) or scheduled or step == limit or step % args.save_every == 0
             if saving or step % args.log_every == 0:
-                monitor.flush(step, limit, saving)
-            if not saving:
-                continue
-            scores = validate(run, phase, feed, splits["val"], held) if scheduled or step == limit else {}
-            if scores:
-                monitor.log(step, scores)
-                stages = " / ".join(f"{accuracy:.2f}" for accuracy in scores["validation"])
-                data.say(f"{name} {step}/{phase.steps}: validation {stages}"
-                         + (f", held-out images {scores['held_out']:.2f}" if "held_out" in scores else ""))
-            # Only scheduled validations compete, so where a run was stopped cannot change its best.
-            is_best = scheduled and np.mean(scores["validation"]) > best
-            best = float(np.mean(scores["validation"])) if is_best else best
-            progress = dict(phase=name, step=step, steps=phase.steps, lineage=lineage, best=best, validation=None,
-                            hardware=hardware(device), seconds=time.monotonic() - monitor.began)
-            save(run, stepper, progress | scores, is_best)
-            if stop := stop or agree(caught):
-                data.say(f"stopped and saved at step {step} of {name}; the same command resumes")
-                sys.exit(128 + stop)
+                recorder.flush(step, limit, saving)
+            if saving:
+                scores = validate(run, phase, feed, splits["val"], held) if scheduled or step == limit else {}
+                recorder.save(step, scores, scheduled)
+                if number := caught():
+                    data.say(f"stopped and saved at step {step} of {name}; the same command resumes")
+                    sys.exit(128 + number)
 
 
 # ---- 6. The command --------------------------------------------------------------------------------
@@ -593,7 +570,7 @@ def report(run: Run, device: torch.device) -> None:
     if not rows or rows[0]["split"] != run.args.report:
         args = evaluate.make_parser().parse_args([str(run.folder.resolve()), "--split", run.args.report])
         args.workers, args.data_dir = run.args.workers, run.record["run"]["data_dir"]
-        stages = len(evaluate.read_checkpoint(evaluate.find_checkpoint(run.folder))["validation"] or [0])
+        stages = evaluate.last_stage(evaluate.read_checkpoint(evaluate.find_checkpoint(run.folder)))
         args.stage = list(range(1, stages + 1))
         rows, _ = evaluate.benchmark(args, device)
         evaluate.on_rank_zero(lambda: write(path, json.dumps(rows, indent=1).encode()))

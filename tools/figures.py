@@ -149,7 +149,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise ValueError("this needs the figures extra: pip install matplotlib scikit-learn") from None
 
         checkpoint = evaluate.read_checkpoint(evaluate.find_checkpoint(args.run))
-        model = evaluate.build_model(checkpoint, len(checkpoint["validation"] or [0]))
+        model = evaluate.build_model(checkpoint, evaluate.last_stage(checkpoint))
         folder, split = checkpoint["path"].parent, None
         if args.data or checkpoint["run"]["data"]:
             split = evaluate.run_split(checkpoint, "val", args.data)
@@ -158,7 +158,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             photos = [split.image(index) for index in np.flatnonzero(split.places() == 0)[:6]]
         if not photos:
             raise ValueError(f"{args.run} was imported and has no data of its own: give --images or --data")
-        pictures = data.centre_crops(photos, model.image_size, model.test_crop)
+        crops = [data.centre_crop(np.array(photo), model.image_size, model.test_crop) for photo in photos]
+        pictures = data.to_float(torch.from_numpy(np.stack(crops)))
         if isinstance(model, hct.Cascade):
             rows = cascade_rows(model, pictures)
         else:

@@ -156,6 +156,7 @@ def import_vit(source: str, out: Path, heads: int | None = None, image_size: int
         lineage=[],
         best=-1.0,
         seconds=0.0,
+        hardware=None,
         validation=None,
         **{kind: load_strictly(weights, settings) for kind, weights in found.items()},
     )

@@ -49,8 +49,8 @@ MISTAKES = {  # for each file: the right code, and what replaces it
         ("~(val | test)", "~val"),
     ],
     "evaluate.py": [
-        ("right.scatter_(1, torch.searchsorted(images, support[task, own]), 0)", "pass"),
-        ("images[..., shot:], prototypes", "images[..., shot - 1 : -1], prototypes"),
+        ("(right.sum(dim=1) - of_drawn)", "right.sum(dim=1)"),
+        ("images[..., shot:] if queries", "images[..., shot - 1 : -1] if queries"),
         ("1.96 * spread", "spread"),
         ("model.eval().requires_grad_(False)", "model.requires_grad_(False)"),
     ],
@@ -60,7 +60,7 @@ MISTAKES = {  # for each file: the right code, and what replaces it
         ('("phase", "optimizer", "scaler")', '("phase", "scaler")'),
         ("sampler=range(first, limit)", "sampler=range(limit - first)"),
         ("split.subset(~held), split.subset(held)", "split, split.subset(held)"),
-        ("is_best = scheduled and np.mean(scores[\"validation\"]) > best", "is_best = scheduled"),
+        ('is_best = scheduled and np.mean(scores["validation"]) > self.best', "is_best = scheduled"),
     ],
 }
 
