@@ -1767,6 +1767,17 @@ class TestTools:
         assert other["difference"] == pytest.approx(other["accuracy"] - one["accuracy"], abs=1e-3)
         assert f"{other['accuracy']:.2f}" in capsys.readouterr().out and str(tmp_path) not in json.dumps(saved)
 
+    def test_reproduce_pairs_only_lines_that_share_their_tasks(self):
+        def record(source, *accuracies):
+            lines = itertools.product((1, 2), (1, 5))
+            scores = [dict(data=source, stage=a, shot=b, tasks=2, queries=3, classifier="c") for a, b in lines]
+            return dict(scores=scores, tasks=torch.tensor(accuracies)[:, None].expand(4, 2) / 100)
+
+        first, second, elsewhere = record("a", 10, 20, 13, 27), record("a", 11, 22, 16, 31), record("b", 1, 2, 3, 4)
+        for each, wanted in ((first, [None, None, 3, 7]), (second, [1, 2, 3, 4]), (elsewhere, [None] * 4)):
+            reproduce.compare(each, first, "first")
+            assert [score.get("difference") for score in each["scores"]] == wanted
+
     def test_every_table_row_is_a_valid_command(self, runs):
         for row in (row for rows in reproduce.TABLES.values() for row in rows):
             words = row.train.split()

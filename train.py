@@ -127,9 +127,9 @@ def make_parser(name: str | None) -> evaluate.Parser:
     add_settings(parser, RunSettings, SMALL)
     if name:
         method = evaluate.METHODS[name]
-        add("--phase", choices=method.PHASES, help="train this phase alone, set by --epochs, --batch-size and --lr")
+        add("--phase", choices=method.PHASES, help="train it alone, set by --epochs, --batch-size, --lr (default: all)")
         add("--init", type=data.absolute, metavar="RUN",
-            help=f"train on top of that run's first phase or, with --phase {method.PHASES[0]}, fine-tune it")
+            help=f"build on that run's first phase or, with --phase {method.PHASES[0]}, fine-tune it (default: none)")
         add_settings(parser, method.FirstSettings, method.SMALL)
         add_settings(parser, method.Settings, method.SMALL)
     return parser

@@ -1,6 +1,6 @@
 """Do the tests bite? Plant plausible mistakes in a copy of the checkout, one at a time; each must fail a test.
 
-    python -m tools.mutate [FILE...]        such as hct.py (default: all). The tests must pass first.
+python -m tools.mutate [FILE...]        such as hct.py (default: all). The tests must pass first.
 """
 
 import shutil

@@ -3,7 +3,7 @@
     python -m tools.reproduce TABLE [--rows NAME...] [--data PATH] [--print]
 
 Each row's settings and final metrics go to RESULTS/TABLE.json. A row is scored on the test classes
-once; its tasks' accuracies stay in its run folder, for the paired comparison with the first row.
+once; its tasks' accuracies stay in its run folder, for paired comparisons.
 """
 
 import json
@@ -28,11 +28,13 @@ class Row(NamedTuple):
     train: str  # `--init NAME` names another row's run, which is trained first
     evaluate: str = ""
     paper: str = ""  # 1-shot / 5-shot
+    against: str = ""  # the earlier row that it is compared with; by default, the table's first
 
 
 DCAP, HCT = "dcap --data cifar-fs --preset small", "hct --data cifar-fs --preset small"
-ZERO = f"{DCAP} --pretraining none --finetune-lr 0.05 --finetune-epochs 3"
+ZERO = f"{DCAP} --pretraining none --finetune-lr 0.03 --finetune-epochs 5"
 STAGE1, STAGES = f"{HCT} --phase stage1", "--stage 1 2 3"
+SOFT = f"{STAGE1} --surrogate-std 1 --surrogate-temperature 1 --class-weight 10"  # the paper's Gaussian surrogates
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
 TABLES = {
     "dcap-iii": [Row("mini-conv4-64", MINI, paper="53.68 / 68.62")],
@@ -40,13 +42,14 @@ TABLES = {
         Row("dc-attpool", DCAP, paper="65.20"),
         Row("dc-gap", f"{DCAP} --init dc-attpool --pooling gap", paper="64.13"),
         Row("gap-attpool", f"{DCAP} --pretraining gap", paper="63.57"),
-        Row("gap-gap", f"{DCAP} --init gap-attpool --pooling gap", paper="63.58"),
+        Row("gap-gap", f"{DCAP} --init gap-attpool --pooling gap", paper="63.58", against="gap-attpool"),
         Row("zero-attpool", ZERO, paper="56.69"),
-        Row("zero-gap", f"{ZERO} --pooling gap", paper="59.25"),
+        Row("zero-gap", f"{ZERO} --pooling gap", paper="59.25", against="zero-attpool"),
     ],
     "dcap-v": [  # these stop after the pretraining that they share with the table above
         Row("dc-attpool/pretrain", f"{DCAP} --phase pretrain", paper="20.14"),
         Row("gap-attpool/pretrain", f"{DCAP} --pretraining gap --phase pretrain", paper="20.14"),
+        Row("untrained", f"{DCAP} --phase pretrain --lr 1e-30 --max-steps 1", paper="26.50"),
     ],
     "dcap-more": [
         Row("dcap-fc100", "dcap --data fc100 --preset small"),
@@ -64,8 +67,12 @@ TABLES = {
             f"{STAGE1} --dino-weight 0 --class-weight 0 --patch-weight 0 --ce-weight 1",
             paper="52.92 / 65.04",
         ),
-        Row("paper-reading", f"{STAGE1} --surrogate-loss paper"),
-        Row("fast-surrogates", f"{STAGE1} --surrogate-lr 1 --surrogate-decay 1"),
+    ],
+    "hct-surrogates": [
+        Row("hct/stage1", STAGE1),
+        Row("soft", SOFT),
+        Row("soft-fast", f"{SOFT} --surrogate-lr 1 --surrogate-decay 1", against="soft"),
+        Row("soft-paper", f"{SOFT} --surrogate-loss paper", against="soft"),
     ],
     "hct-pooling": [
         Row("hct", HCT, STAGES, paper="71.27, 74.74, 72.66 by stage"),
@@ -126,9 +133,23 @@ def train_row(words: list[str], folder: Path, args: Any) -> None:
     train.train([*words, *map(str, extra)])
 
 
+def compare(record: dict[str, Any], reference: dict[str, Any], name: str) -> None:
+    """Add to each score its difference, task by task, from the same line of `reference`.
+
+    A row that is its own reference compares its later stages and classifiers with its first.
+    """
+    keys = ("data", "shot", "tasks", "queries") + ("stage", "classifier") * (record is not reference)
+    for score, tasks in zip(record["scores"], record["tasks"], strict=True):
+        lines = zip(reference["scores"], reference["tasks"], strict=True)
+        other, its_tasks = next((line for line in lines if all(line[0][k] == score[k] for k in keys)), (score, tasks))
+        if other is not score:
+            score["difference"], score["paired_ci95"] = evaluate.mean_and_interval(tasks - its_tasks)
+            score["against"] = "the first line" if record is reference else name
+
+
 def print_table(rows: list[Row], records: dict[str, Any]) -> None:
     """Print a table in Markdown: a line for each row, stage and classifier."""
-    print("| Row | 1-shot | 5-shot | Against the first row | Minutes | The paper's |\n|" + " --- |" * 6)
+    print("| Row | 1-shot | 5-shot | Paired difference | Minutes | The paper's |\n|" + " --- |" * 6)
     for row in rows:
         if not (names := [name for name in records if re.sub(r"-seed\d+$", "", name) == row.name]):
             print(f"| {row.name} | not run | | | | {row.paper} |")
@@ -142,10 +163,9 @@ def print_table(rows: list[Row], records: dict[str, Any]) -> None:
             minutes = sum(phase["minutes"] for phase in records[name]["phases"].values())
             for detail, scores in lines.items():
                 ours = " | ".join(f"{s['accuracy']:.2f} ± {s['ci95']:.2f}" for s in scores)
-                paired = " / ".join(
-                    f"{s['difference']:+.2f} ± {s['paired_ci95']:.2f}" for s in scores if "difference" in s
-                )
-                print(f"| {name}{detail} | {ours} | {paired} | {minutes:.0f} | {row.paper} |")
+                paired = [f"{s['difference']:+.2f} ± {s['paired_ci95']:.2f}" for s in scores if "difference" in s]
+                against = f"{' / '.join(paired)} from {scores[0]['against']}" if paired else ""
+                print(f"| {name}{detail} | {ours} | {against} | {minutes:.0f} | {row.paper} |")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -154,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser = evaluate.Parser(__doc__)
         add = parser.add_argument
         add("table", choices=TABLES, metavar="TABLE", help=", ".join(TABLES))
-        add("--rows", nargs="+", metavar="NAME", help="run only these, and the first (default: all)")
+        add("--rows", nargs="+", metavar="NAME", help="run only these, and what they are compared with (default: all)")
         add("--print", action="store_true", help="run nothing; print the saved results")
         add("--seed", type=evaluate.at_least(0), default=0, help="of the training runs (default: 0)")
         add("--data", metavar="PATH", help="miniImageNet for dcap-iii, or other data for any table")
@@ -165,16 +185,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows, path = TABLES[args.table], args.results / f"{args.table}.json"
         if unknown := set(args.rows or []) - {row.name for row in rows}:
             parser.error(f"{args.table} has no row {min(unknown)}")
-        records, reference = json.loads(path.read_bytes()) if path.exists() else {}, None
-        for row in [] if args.print else [r for r in rows if r is rows[0] or r.name in (args.rows or [r.name])]:
-            record = run_row(row, args, args.table)
-            tasks, source = record.pop("tasks"), record["scores"][0]["data"]
-            if reference is None:
-                reference = tasks, source
-            elif (tasks.shape, source) == (reference[0].shape, reference[1]):  # then the tasks are the same
-                for score, difference in zip(record["scores"], tasks - reference[0], strict=True):
-                    score["difference"], score["paired_ci95"] = evaluate.mean_and_interval(difference)
-            records[row.name + f"-seed{args.seed}" * bool(args.seed)] = record
+        records, done = json.loads(path.read_bytes()) if path.exists() else {}, {}
+        wanted = set() if args.print else set(args.rows or [row.name for row in rows])
+        for row in reversed(rows):
+            wanted |= {row.against or rows[0].name} if row.name in wanted else set()
+        for row in (row for row in rows if row.name in wanted):
+            record = done[row.name] = run_row(row, args, args.table)
+            compare(record, done[against := row.against or rows[0].name], against)
+            records[row.name + f"-seed{args.seed}" * bool(args.seed)] = {k: record[k] for k in record if k != "tasks"}
             args.results.mkdir(parents=True, exist_ok=True)
             train.write(path, json.dumps(records, indent=1).encode() + b"\n")
         print_table(rows, records)
