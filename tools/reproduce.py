@@ -28,12 +28,12 @@ class Row(NamedTuple):
     train: str  # `--init NAME` names another row's run, which is trained first
     evaluate: str = ""
     paper: str = ""  # 1-shot / 5-shot
-    against: str = ""  # the earlier row that it is compared with; by default, the table's first
+    against: str = ""  # the earlier row that it is compared with, or itself for none; by default, the first
 
 
 DCAP, HCT = "dcap --data cifar-fs --preset small", "hct --data cifar-fs --preset small"
 ZERO = f"{DCAP} --pretraining none --finetune-lr 0.03 --finetune-epochs 5"
-STAGE1, STAGES = f"{HCT} --phase stage1", "--stage 1 2 3"
+STAGE1, STAGES = f"{HCT} --phase stage1 --epochs 7", "--stage 1 2 3"
 SOFT = f"{STAGE1} --surrogate-std 1 --surrogate-temperature 1 --class-weight 10"  # the paper's Gaussian surrogates
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
 TABLES = {
@@ -53,11 +53,11 @@ TABLES = {
     ],
     "dcap-more": [
         Row("dcap-fc100", "dcap --data fc100 --preset small"),
-        Row("dcap-hour", f"{DCAP} --epochs 60 --crop-area 0.6 --finetune-epochs 3"),
-        Row("dcap-resnet12", "dcap --data cifar-fs --preset paper --image-size 32 --poolings 3"),
+        Row("dcap-hour", f"{DCAP} --epochs 60 --crop-area 0.6 --finetune-epochs 3", against="dcap-hour"),
+        Row("resnet12", "dcap --data cifar-fs --preset paper --image-size 32 --poolings 3", against="resnet12"),
     ],
     "hct-6": [  # the paper's figures in the next tables are of ViT-S/8 on miniImageNet
-        Row("hct/stage1", STAGE1, paper="71.27 / 84.68"),
+        Row("both", STAGE1, paper="71.27 / 84.68"),
         Row("dino", f"{STAGE1} --class-weight 0 --patch-weight 0", paper="61.57 / 75.51"),
         Row("dino-ce", f"{STAGE1} --class-weight 0 --patch-weight 0 --ce-weight 1", paper="66.81 / 80.27"),
         Row("dino-patch", f"{STAGE1} --class-weight 0", paper="63.17 / 78.59"),
@@ -69,7 +69,7 @@ TABLES = {
         ),
     ],
     "hct-surrogates": [
-        Row("hct/stage1", STAGE1),
+        Row("both", STAGE1),
         Row("soft", SOFT),
         Row("soft-fast", f"{SOFT} --surrogate-lr 1 --surrogate-decay 1", against="soft"),
         Row("soft-paper", f"{SOFT} --surrogate-loss paper", against="soft"),
