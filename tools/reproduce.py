@@ -34,6 +34,7 @@ class Row(NamedTuple):
 DCAP, HCT = "dcap --data cifar-fs --preset small", "hct --data cifar-fs --preset small"
 ZERO = f"{DCAP} --pretraining none --finetune-lr 0.03 --finetune-epochs 5"
 STAGE1, STAGES = f"{HCT} --phase stage1 --epochs 7", "--stage 1 2 3"
+CE = "--class-weight 0 --patch-weight 0 --ce-weight 1"  # cross-entropy in the surrogates' place
 SOFT = f"{STAGE1} --surrogate-std 1 --surrogate-temperature 1 --class-weight 10"  # the paper's Gaussian surrogates
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
 TABLES = {
@@ -59,14 +60,10 @@ TABLES = {
     "hct-6": [  # the paper's figures in the next tables are of ViT-S/8 on miniImageNet
         Row("both", STAGE1, paper="71.27 / 84.68"),
         Row("dino", f"{STAGE1} --class-weight 0 --patch-weight 0", paper="61.57 / 75.51"),
-        Row("dino-ce", f"{STAGE1} --class-weight 0 --patch-weight 0 --ce-weight 1", paper="66.81 / 80.27"),
+        Row("dino-ce", f"{STAGE1} {CE}", paper="66.81 / 80.27"),
         Row("dino-patch", f"{STAGE1} --class-weight 0", paper="63.17 / 78.59"),
         Row("dino-class", f"{STAGE1} --patch-weight 0", paper="68.95 / 82.83"),
-        Row(
-            "supervised",
-            f"{STAGE1} --dino-weight 0 --class-weight 0 --patch-weight 0 --ce-weight 1",
-            paper="52.92 / 65.04",
-        ),
+        Row("supervised", f"{STAGE1} --dino-weight 0 {CE}", paper="52.92 / 65.04"),
     ],
     "hct-surrogates": [
         Row("both", STAGE1),
@@ -81,6 +78,7 @@ TABLES = {
         Row("pool-filter", f"{HCT} --init hct --solver filter", STAGES),
     ],
     "hct-classifiers": [Row("hct", HCT, "--classifier centroid nearest linear")],
+    "hct-long": [Row("hct-long", f"{HCT} {CE} --width 120 --heads 4 --epochs 56")],
 }
 
 
