@@ -1766,6 +1766,8 @@ class TestTools:
         one, other = (saved[name]["scores"][0] for name in ("attentive", "gap"))
         assert other["difference"] == pytest.approx(other["accuracy"] - one["accuracy"], abs=1e-3)
         assert f"{other['accuracy']:.2f}" in capsys.readouterr().out and str(tmp_path) not in json.dumps(saved)
+        reproduce.main([*command, "--seed", "1"])  # another seed is paired with its own first row
+        assert "from attentive-seed1 |" in capsys.readouterr().out
 
     def test_reproduce_pairs_only_lines_that_share_their_tasks(self):
         def record(source, *accuracies):

@@ -82,10 +82,10 @@ TABLES = {
 }
 
 
-def run_row(row: Row, args: Any, table: str) -> dict[str, Any]:
+def run_row(row: Row, args: Any, suffix: str) -> dict[str, Any]:
     """Train and score one row unless that is done, and return its record with its tasks' accuracies."""
     name, _, phase = row.name.partition("/")  # RUN/PHASE is that phase of a run that another row finishes
-    words, suffix = row.train.split(), f"-seed{args.seed}" * bool(args.seed)
+    words = row.train.split()
     if "--init" in words:
         place = words.index("--init") + 1
         source = next(other for rows in TABLES.values() for other in rows if other.name == words[place])
@@ -94,7 +94,7 @@ def run_row(row: Row, args: Any, table: str) -> dict[str, Any]:
         words[place] = str(args.runs / (source.name + suffix))
     train_row(words, folder := args.runs / (name + suffix), args)
 
-    if not (path := folder / f"{table}.scores").exists():
+    if not (path := folder / f"{args.table}.scores").exists():
         target = evaluate.phase_file(folder, phase) if phase else folder
         flags = evaluate.make_parser().parse_args([str(target), *row.evaluate.split(), "--workers", "0"])
         flags.data_dir = args.data_dir
@@ -187,10 +187,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         wanted = set() if args.print else set(args.rows or [row.name for row in rows])
         for row in reversed(rows):
             wanted |= {row.against or rows[0].name} if row.name in wanted else set()
+        suffix = f"-seed{args.seed}" * bool(args.seed)
         for row in (row for row in rows if row.name in wanted):
-            record = done[row.name] = run_row(row, args, args.table)
-            compare(record, done[against := row.against or rows[0].name], against)
-            records[row.name + f"-seed{args.seed}" * bool(args.seed)] = {k: record[k] for k in record if k != "tasks"}
+            record = done[row.name] = run_row(row, args, suffix)
+            compare(record, done[against := row.against or rows[0].name], against + suffix)
+            records[row.name + suffix] = {k: record[k] for k in record if k != "tasks"}
             args.results.mkdir(parents=True, exist_ok=True)
             train.write(path, json.dumps(records, indent=1).encode() + b"\n")
         print_table(rows, records)
