@@ -55,6 +55,11 @@ TABLES = {
     "dcap-more": [
         Row("dcap-fc100", "dcap --data fc100 --preset small"),
         Row("dcap-60-epochs", f"{DCAP} --epochs 60 --crop-area 0.6 --finetune-epochs 3", against="dcap-60-epochs"),
+        Row(
+            "dcap-120-epochs",
+            f"{DCAP} --epochs 120 --lr-drops 0.6 0.85 --crop-area 0.6 --held-out 0 --finetune-epochs 8",
+            against="dcap-60-epochs",
+        ),
         Row("resnet12", "dcap --data cifar-fs --preset paper --image-size 32 --poolings 3", against="resnet12"),
     ],
     "hct-6": [  # the paper's figures in the next tables are of ViT-S/8 on miniImageNet
