@@ -1333,7 +1333,7 @@ class TestTrain:
         assert sorted(Path(path).parent.parent.name for path in embedded) == ["train"] * 6 + ["val"] * 24
 
     @methods
-    @cases("workers", [0, 2])
+    @cases("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
     def test_resuming_is_bit_identical(self, method, workers, runs, tiny, tmp_path):
         first, second = evaluate.METHODS[method].PHASES
         for extra in ("--max-steps 3", f"--phase {first}", "--max-steps 5", ""):  # 3 and 5 are mid-epoch
@@ -1350,6 +1350,7 @@ class TestTrain:
         )
         assert sorted(resumed) == sorted(unbroken)
 
+    @pytest.mark.slow
     @posix
     @cases(("method", "number"), [("dcap", signal.SIGINT), ("hct", signal.SIGTERM)])
     def test_a_signal_saves_and_exits(self, method, number, runs, tiny, tmp_path):
@@ -1376,6 +1377,7 @@ class TestTrain:
             train.main(argv(method, tiny, out))
             assert_same_run(out, runs / method, method)
 
+    @pytest.mark.slow
     @posix
     def test_two_processes(self, tiny, tmp_path, monkeypatch, capsys):
         torchrun = [
@@ -1848,6 +1850,7 @@ class TestProject:
         for module, *path in (name.split(".") for name in names):
             assert callable(functools.reduce(getattr, path, sys.modules[module]))
 
+    @pytest.mark.slow
     @cases(("method", "flags"), [("dcap", "--phase pretrain --epochs 2"), ("hct", "--phase stage1 --epochs 3")])
     def test_training_on_the_demo_beats_random_weights(self, method, flags, tmp_path, capsys):
         train.main([method, "--out", str(tmp_path), "--report", "none", *flags.split()])
