@@ -1759,6 +1759,7 @@ class TestTools:
     def test_reproduce_runs_resumes_and_pairs(self, tiny, tmp_path, monkeypatch, capsys):
         flags = " ".join(argv("dcap", "D", "O", "--shot 1")[5:])
         rows = [reproduce.Row(name, f"dcap {flags} --pooling {name}", "", "1 / 2") for name in ("attentive", "gap")]
+        rows.append(reproduce.Row("gap/pretrain", f"dcap {flags} --pooling gap --phase pretrain"))
         monkeypatch.setitem(reproduce.TABLES, "tiny", rows)
         command = ["tiny", "--data", str(tiny), "--runs", str(tmp_path), "--results", str(tmp_path)]
         reproduce.main([*command, "--rows", "attentive"])
@@ -1767,6 +1768,7 @@ class TestTools:
         saved = json.loads((tmp_path / "tiny.json").read_text())
         one, other = (saved[name]["scores"][0] for name in ("attentive", "gap"))
         assert other["difference"] == pytest.approx(other["accuracy"] - one["accuracy"], abs=1e-3)
+        assert saved["gap/pretrain"]["scores"] != saved["gap"]["scores"]  # one folder, two checkpoints
         assert f"{other['accuracy']:.2f}" in capsys.readouterr().out and str(tmp_path) not in json.dumps(saved)
         reproduce.main([*command, "--seed", "1"])  # another seed is paired with its own first row
         assert "from attentive-seed1 |" in capsys.readouterr().out

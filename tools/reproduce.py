@@ -37,8 +37,13 @@ STAGE1, STAGES = f"{HCT} --phase stage1 --epochs 7", "--stage 1 2 3"
 CE = "--class-weight 0 --patch-weight 0 --ce-weight 1"  # cross-entropy in the surrogates' place
 SOFT = f"{STAGE1} --surrogate-std 1 --surrogate-temperature 1 --class-weight 10"  # the paper's Gaussian surrogates
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
+SHORT = "dcap --data MINI --preset small --image-size 84 --poolings 4 --epochs 10"
 TABLES = {
     "dcap-iii": [Row("mini-conv4-64", MINI, paper="53.68 / 68.62")],
+    "dcap-iii-short": [
+        Row("mini-short", f"{SHORT} --finetune-epochs 0.5", paper="53.68 / 68.62"),
+        Row("mini-short/pretrain", f"{SHORT} --phase pretrain"),
+    ],
     "dcap-iv": [  # the paper's figures in this table and the next are of ResNet12 on miniImageNet, 1-shot
         Row("dc-attpool", DCAP, paper="65.20"),
         Row("dc-gap", f"{DCAP} --init dc-attpool --pooling gap", paper="64.13"),
@@ -83,7 +88,7 @@ TABLES = {
         Row("pool-filter", f"{HCT} --init hct --solver filter", STAGES),
     ],
     "hct-classifiers": [Row("hct", HCT, "--classifier centroid nearest linear")],
-    "hct-long": [Row("hct-long", f"{HCT} {CE} --width 120 --heads 4 --epochs 56")],
+    "hct-long": [Row("hct-long", f"{HCT} {CE} --epochs 36", STAGES)],
 }
 
 
@@ -99,7 +104,7 @@ def run_row(row: Row, args: Any, suffix: str) -> dict[str, Any]:
         words[place] = str(args.runs / (source.name + suffix))
     train_row(words, folder := args.runs / (name + suffix), args)
 
-    if not (path := folder / f"{args.table}.scores").exists():
+    if not (path := folder / f"{args.table}{phase and '-'}{phase}.scores").exists():
         target = evaluate.phase_file(folder, phase) if phase else folder
         flags = evaluate.make_parser().parse_args([str(target), *row.evaluate.split(), "--workers", "0"])
         flags.data_dir = args.data_dir
@@ -180,7 +185,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         add("--rows", nargs="+", metavar="NAME", help="run only these, and what they are compared with (default: all)")
         add("--print", action="store_true", help="run nothing; print the saved results")
         add("--seed", type=evaluate.at_least(0), default=0, help="of the training runs (default: 0)")
-        add("--data", metavar="PATH", help="miniImageNet for dcap-iii, or other data for any table")
+        add("--data", metavar="PATH", help="miniImageNet for the dcap-iii tables, or other data for any table")
         add("--data-dir", metavar="DIR", help="where cifar-fs and fc100 are kept")
         add("--runs", type=Path, default=Path("runs"), metavar="DIR", help="for the run folders (default: runs)")
         add("--results", type=Path, default=Path("docs/results"), metavar="DIR", help="(default: docs/results)")
