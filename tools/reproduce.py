@@ -37,12 +37,14 @@ STAGE1, STAGES = f"{HCT} --phase stage1 --epochs 7", "--stage 1 2 3"
 CE = "--class-weight 0 --patch-weight 0 --ce-weight 1"  # cross-entropy in the surrogates' place
 SOFT = f"{STAGE1} --surrogate-std 1 --surrogate-temperature 1 --class-weight 10"  # the paper's Gaussian surrogates
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
-SHORT = "dcap --data MINI --preset small --image-size 84 --poolings 4 --epochs 10"
+SHORT = "dcap --data MINI --preset small --image-size 84 --poolings 4 --finetune-epochs 0.5"
 TABLES = {
     "dcap-iii": [Row("mini-conv4-64", MINI, paper="53.68 / 68.62")],
     "dcap-iii-short": [
-        Row("mini-short", f"{SHORT} --finetune-epochs 0.5", paper="53.68 / 68.62"),
-        Row("mini-short/pretrain", f"{SHORT} --phase pretrain"),
+        Row("mini-short", f"{SHORT} --epochs 10", paper="53.68 / 68.62"),
+        Row("mini-short/pretrain", f"{SHORT} --epochs 10 --phase pretrain"),
+        Row("mini-short-gap", f"{SHORT} --init mini-short --pooling gap"),
+        Row("mini-short-bias", f"{SHORT} --init mini-short --attention-bias 0"),
     ],
     "dcap-iv": [  # the paper's figures in this table and the next are of ResNet12 on miniImageNet, 1-shot
         Row("dc-attpool", DCAP, paper="65.20"),
@@ -88,7 +90,10 @@ TABLES = {
         Row("pool-filter", f"{HCT} --init hct --solver filter", STAGES),
     ],
     "hct-classifiers": [Row("hct", HCT, "--classifier centroid nearest linear")],
-    "hct-long": [Row("hct-long", f"{HCT} {CE} --epochs 36", STAGES)],
+    "hct-long": [
+        Row("hct-long", f"{HCT} {CE} --epochs 36", STAGES),
+        Row("hct-long-grid", f"{HCT} {CE} --init hct-long --pooling grid", STAGES),
+    ],
 }
 
 
