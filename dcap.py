@@ -248,10 +248,6 @@ class Phase(nn.Module):
         self.epoch_steps, self.steps = epoch_steps, math.ceil(epochs * epoch_steps)
         self.drops = [round(drop * (self.steps if drop < 1 else epoch_steps)) for drop in drops]
 
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Compile the backbone, where the time goes."""
-        self.model.backbone.compile(*args, **kwargs)
-
     def make_optimizer(self) -> torch.optim.Optimizer:
         """Two groups, since the attention regressor has a rate of its own."""
         trained = [(name, p) for name, p in self.model.named_parameters() if p.requires_grad]

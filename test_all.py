@@ -1434,6 +1434,23 @@ class TestTrain:
         assert_close(results[0][0], results[1][0], rtol=1e-3, atol=0)
         assert results[0][1] == results[1][1]
 
+    @pytest.mark.slow
+    @phases
+    def test_compiling_reaches_the_network(self, method, name, tiny):
+        def backend(graph, inputs):
+            traced.append(graph.code)
+            return graph
+
+        traced, (phase, batches) = [], set_up(method, name, tiny)
+        torch.compiler.reset()
+        phase.compile(backend=backend)
+        stepper = train.Stepper(phase, CPU, torch.float32)
+        stepper(batches[0], batches.views, 0)
+        assert {"dcap": "conv2d", "hct": "layer_norm"}[method] in "".join(traced)
+        traced.clear()
+        stepper(batches[1], batches.views, 1)
+        assert not traced  # once, and not again at each step
+
     def test_a_step_leaves_no_gradient_behind(self, tiny):
         phase, batches = set_up("dcap", "pretrain", tiny)
         twin = copy.deepcopy(phase)
