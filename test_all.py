@@ -1243,6 +1243,12 @@ def two_ranks(source, out):
                         argv(method, source, f"{out}/{phase}", f"{COMPARABLE[method]} --phase {PHASES[method][0]}")
                     )
                     train.train(argv(method, source, f"{out}/{phase}", f"{COMPARABLE[method]} --max-steps 3"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(reproduce.TABLES, "tiny", [reproduce.Row("row", " ".join(argv("dcap", source, "unused")))])
+        patch.setattr(evaluate, "command", contextlib.nullcontext)  # which would part the processes
+        if int(rank):
+            patch.delattr(train, "write")  # rank 0 alone may write
+        reproduce.main(["tiny", "--runs", out, "--results", out])
     splits = train.share_splits(train.plan(argv("dcap", source, "unused")), None)
     splits["train"].pixels[int(rank)] = 7 + int(rank)
     evaluate.gather(None)
@@ -1392,6 +1398,7 @@ class TestTrain:
         ]
         errors = launch([*torchrun, __file__, str(tiny), str(tmp_path)]).communicate(timeout=280)[1]
         assert "2 processes cannot share pretrain's batch of 15: change --batch-size" in errors, errors
+        assert json.loads((tmp_path / "tiny.json").read_text())["row"]["phases"]["pretrain"]["hardware"][:3] == "2 x"
         make_comparable(monkeypatch)
         for method, names in PHASES.items():
             one = tmp_path / f"{method}-one"

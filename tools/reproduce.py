@@ -1,6 +1,7 @@
 """Run or resume the runs behind a table of docs/results.md, and print the table.
 
     python -m tools.reproduce TABLE [--rows NAME...] [--data PATH] [--print]
+    torchrun --nproc-per-node 2 -m tools.reproduce TABLE
 
 Each row's settings and final metrics go to RESULTS/TABLE.json. A row is scored on the test classes
 once; its tasks' accuracies stay in its run folder, for paired comparisons.
@@ -37,9 +38,14 @@ STAGE1, STAGES = f"{HCT} --phase stage1 --epochs 7", "--stage 1 2 3"
 CE = "--class-weight 0 --patch-weight 0 --ce-weight 1"  # cross-entropy in the surrogates' place
 SOFT = f"{STAGE1} --surrogate-std 1 --surrogate-temperature 1 --class-weight 10"  # the paper's Gaussian surrogates
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
+HALF = f"{MINI} --epochs 50 --finetune-epochs 10 --val-images 200"
 SHORT = "dcap --data MINI --preset small --image-size 84 --poolings 4 --finetune-epochs 0.5"
 TABLES = {
     "dcap-iii": [Row("mini-conv4-64", MINI, paper="53.68 / 68.62")],
+    "dcap-iii-half": [
+        Row("mini-half", HALF, paper="53.68 / 68.62"),
+        Row("mini-half/pretrain", f"{HALF} --phase pretrain"),
+    ],
     "dcap-iii-short": [
         Row("mini-short", f"{SHORT} --epochs 10", paper="53.68 / 68.62"),
         Row("mini-short/pretrain", f"{SHORT} --epochs 10 --phase pretrain"),
@@ -114,7 +120,7 @@ def run_row(row: Row, args: Any, suffix: str) -> dict[str, Any]:
         flags = evaluate.make_parser().parse_args([str(target), *row.evaluate.split(), "--workers", "0"])
         flags.data_dir = args.data_dir
         scores, tasks = evaluate.benchmark(flags, evaluate.start(None))
-        train.write(path, {"scores": scores, "tasks": tasks})
+        evaluate.on_rank_zero(lambda: train.write(path, {"scores": scores, "tasks": tasks}))
     result: dict[str, Any] = torch.load(path, weights_only=True)
     for score in result["scores"]:
         score["data"] = Path(score["data"]).name
@@ -208,7 +214,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             compare(record, done[against := row.against or rows[0].name], against + suffix)
             records[row.name + suffix] = {k: record[k] for k in record if k != "tasks"}
             args.results.mkdir(parents=True, exist_ok=True)
-            train.write(path, json.dumps(records, indent=1).encode() + b"\n")
+            evaluate.on_rank_zero(lambda: train.write(path, json.dumps(records, indent=1).encode() + b"\n"))
         print_table(rows, records)
 
 
