@@ -38,14 +38,9 @@ STAGE1, STAGES = f"{HCT} --phase stage1 --epochs 7", "--stage 1 2 3"
 CE = "--class-weight 0 --patch-weight 0 --ce-weight 1"  # cross-entropy in the surrogates' place
 SOFT = f"{STAGE1} --surrogate-std 1 --surrogate-temperature 1 --class-weight 10"  # the paper's Gaussian surrogates
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
-HALF = f"{MINI} --epochs 50 --finetune-epochs 10 --val-images 200"
 SHORT = "dcap --data MINI --preset small --image-size 84 --poolings 4 --finetune-epochs 0.5"
 TABLES = {
     "dcap-iii": [Row("mini-conv4-64", MINI, paper="53.68 / 68.62")],
-    "dcap-iii-half": [
-        Row("mini-half", HALF, paper="53.68 / 68.62"),
-        Row("mini-half/pretrain", f"{HALF} --phase pretrain"),
-    ],
     "dcap-iii-short": [
         Row("mini-short", f"{SHORT} --epochs 10", paper="53.68 / 68.62"),
         Row("mini-short/pretrain", f"{SHORT} --epochs 10 --phase pretrain"),
