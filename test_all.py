@@ -14,6 +14,7 @@ import errno
 import functools
 import hashlib
 import http.server
+import inspect
 import io
 import itertools
 import json
@@ -29,6 +30,7 @@ import sys
 import tarfile
 import threading
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -494,6 +496,29 @@ class TestHct:
         assert_same_gradients(loss, wanted, [p for p in phase.parameters() if p.requires_grad])
         loss.backward()
         assert all(p.grad is None for name, p in phase.named_parameters() if "teacher" in name)
+
+    def test_stage_1_gives_the_losses_of_the_authors_code(self):
+        def draw(name, shape):
+            return torch.tensor(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)).float()
+
+        sizes = dict(image_size=32, patch=8, depth=2, stage2_depth=2, head_hidden=64, head_bottleneck=32, head_out=256)
+        views = dict(local_views=2, local_scale=1.0, drop_path=0, teacher_temperature=(0.04, 0.04))
+        rates = dict(teacher_momentum=0.9, epochs=6, warmup_epochs=0, batch_size=4, lr=1e-3)
+        phase = hct.Phase("stage1", hct.Settings(**sizes, **views, **rates), classes=64, images=4)
+        for name, parameter in phase.named_parameters():
+            name = name.replace("teacher.", "student.").replace("teacher_head", "head")
+            is_scale = "norm" in name and name.endswith("weight")
+            parameter.data = (1 if "surrogates" in name else 0.05) * draw(name, parameter.shape) + is_scale
+        batch, optimizer = [draw(name, (4, 2, 3, 32, 32)) for name in ("global", "local")], phase.make_optimizer()
+        losses = []
+        for step in range(6):
+            optimizer.zero_grad()
+            loss, _ = phase(batch, torch.tensor([0, 3, 3, 63]), step)
+            loss.backward()
+            phase.update(optimizer, step)
+            losses.append(loss.item())
+        # What the authors' unchanged loop gives on these weights and views.
+        assert losses == pytest.approx([13.2719, 12.1690, 10.9473, 10.1604, 9.8933, 9.8651], abs=2.5e-4)
 
     def test_the_kl_divergence_runs_as_the_paper_writes_it(self):
         from scipy.special import softmax
@@ -1825,6 +1850,36 @@ IMPORTS = {
     "evaluate": {"data", "dcap", "hct"},
     "train": {"data", "dcap", "hct", "evaluate"},
 }
+
+
+FIXTURES = ROOT / "tools/fixtures"  # written by commit 4ec93d0, the first release
+
+
+class TestReleased:
+    released = json.loads((FIXTURES / "released.json").read_text())
+    expected = json.loads((FIXTURES / "format-1/expected.json").read_text())
+
+    def test_every_name_is_still_there_with_its_arguments(self):
+        for name, arguments in self.released["arguments"].items():
+            module, *path = name.split(".")
+            found = functools.reduce(getattr, path, sys.modules[module])
+            if arguments is not None:
+                parameters, then = list(inspect.signature(found).parameters.values()), arguments.split()
+                assert [p.name for p in parameters[: len(then)]] == then, name
+                assert all(p.default is not p.empty for p in parameters[len(then) :]), name
+
+    def test_every_flag_and_default_is_still_there(self):
+        parsers = {name: train.make_parser(name) for name in PHASES} | {"evaluate": evaluate.make_parser()}
+        for name, flags in self.released["flags"].items():
+            assert set(flags.split()) <= parsers[name]._option_string_actions.keys()
+        for name, defaults in self.released["defaults"].items():
+            now = json.loads(json.dumps(dataclasses.asdict(evaluate.METHODS[name].Settings())))
+            assert {key: now[key] for key in defaults} == defaults
+
+    @methods
+    def test_format_1_evaluates_as_it_did(self, method, tiny, capsys):
+        (row,) = scored(capsys, FIXTURES / "format-1" / method, "--data", tiny, "--tasks", 200)
+        assert row["accuracy"] == pytest.approx(self.expected[method]["accuracy"], abs=0.1)
 
 
 class TestProject:
