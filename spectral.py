@@ -1,18 +1,29 @@
 """Spectral tokens pooling: Eq. 8 and Algorithm 1 of HCTransformers (He et al., CVPR 2022).
 
-Neighbouring tokens that attend to each other are merged, so that a transformer's next stage sees
-regions of the image where the last one saw patches. This file needs only torch and NumPy.
+A vision transformer cuts an image into square patches, whatever the image shows. This pooling
+merges neighbouring patches that attend to each other, so that the next transformer sees regions of
+the image. It treats the tokens as a graph, and cuts that graph where its ties are weakest.
+
+    attention logits (N, N) ──┐
+    who is a neighbour (N, N) ┴─> ties (N, N) ─> eigenvectors (N, k) ─> k-means ─> labels (N,)
+                                                                                     │
+    tokens (N, D) ───────────────────────────> the mean of each cluster (k, D) <─────┘
+
+`algorithm_1` is the whole method for one image. Read it first. The rest of the file computes the
+same for a batch, much faster, as `spectral_pool`. It needs only torch and NumPy.
 
     >>> import torch, spectral
     >>> tokens = torch.randn(2, 48, 16)  # 2 images of 6 x 8 tokens
     >>> logits = tokens @ tokens.mT / 4  # attention before its softmax, averaged over heads
     >>> adjacency = spectral.grid_adjacency(6, 8)
+    >>> spectral.algorithm_1(tokens[0], logits[0], adjacency, k=24).shape
+    torch.Size([24, 16])
     >>> pooled, labels, adjacency = spectral.spectral_pool(tokens, logits, adjacency, k=24)
     >>> pooled.shape, labels.shape, adjacency.shape
     (torch.Size([2, 24, 16]), torch.Size([2, 48]), torch.Size([2, 24, 24]))
 
-Sections: 1. the graph (Eq. 8); 2. its eigenvectors (Algorithm 1, lines 1 to 4); 3. k-means
-(line 5); 4. pooling (line 6, and the whole algorithm).
+Sections: 1. Algorithm 1 as printed. Then for a batch: 2. the pooling; 3. its graph; 4. its
+eigenvectors; 5. its k-means.
 
 Shapes: B images, N tokens, D features, k clusters (the paper's N'), M neighbours at most.
 """
@@ -25,14 +36,205 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# ---- 1. The graph ----------------------------------------------------------------------------------
+
+class Refusal(ValueError):
+    """Input that cannot be used. Its message is one line, and is meant for the user."""
+
+
+# ---- 1. Algorithm 1, as printed --------------------------------------------------------------------
+
+
+def algorithm_1(
+    tokens: Tensor,
+    logits: Tensor,
+    adjacency: Tensor,
+    k: int,
+    power: float = 2,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Spectral tokens pooling for one image, line by line: tokens (N, D) become (k, D).
+
+    `logits` (N, N) is the attention before its softmax. `adjacency` (N, N) says which tokens are
+    neighbours, and each must have one. `power` and `generator` go to `kmeans_plus_plus`.
+    """
+    # Eq. 8. Two tokens are tied only if they are neighbours, which keeps a cluster in one piece,
+    # and then as strongly as they attend to each other. We take logits: attention's probabilities
+    # are of the order of 1/N, and a second softmax would turn them all into the same weight.
+    mutual = logits + logits.T
+    ties = mutual.masked_fill(~adjacency, -math.inf).softmax(dim=1)
+    ties = (ties + ties.T) / 2  # a softmax of rows is not symmetric, and a graph's ties must be
+
+    # Line 1. The normalised Laplacian. For a vector x with a number for each token, xᵀ L x is
+    # small if x changes little across strong ties.
+    scale = ties.sum(dim=1).rsqrt()
+    laplacian = torch.eye(len(ties)).to(ties) - scale[:, None] * ties * scale
+
+    # Line 2. Its first eigenvectors are therefore the smoothest such vectors.
+    eigenvectors = torch.linalg.eigh(laplacian).eigenvectors  # columns, by rising eigenvalue
+
+    # Line 3. Keep the first k.
+    u = eigenvectors[:, :k]  # (N, k)
+
+    # Line 4. Row i of U is token i's place in a new space, where tied tokens lie close together.
+    points = u.contiguous()
+
+    # Line 5. There, a plain clustering finds the groups.
+    labels = kmeans_plus_plus(points, k, power, generator)  # (N,)
+
+    # Line 6. Each cluster becomes one token. The clusters stand in the order of their first
+    # members, so that the next transformer's position embedding has something to learn.
+    in_reading_order = dict.fromkeys(labels.tolist())
+    return torch.stack([tokens[labels == cluster].mean(dim=0) for cluster in in_reading_order])
+
+
+def kmeans_plus_plus(points: Tensor, k: int, power: float = 2, generator: torch.Generator | None = None) -> Tensor:
+    """Each point's cluster, (N,), by k-means++ (Arthur and Vassilvitskii, 2007) on points (N, d).
+
+    Power 2 is the textbook's. An infinite power always takes the farthest point and needs no
+    random numbers. With half as many clusters as points, it also finds much tighter clusters.
+    """
+    # Seeding. Spread the centres out: draw each with odds of (distance to those so far)^power.
+    if power == math.inf:
+        seeds = [int(points.norm(dim=1).argmax())]
+    else:
+        seeds = [int(torch.ones_like(points[:, 0]).multinomial(1, generator=generator))]
+    distance = torch.full_like(points[:, 0], math.inf)
+    while len(seeds) < k:
+        distance = distance.minimum((points - points[seeds[-1]]).norm(dim=1))
+        if power == math.inf:
+            seeds.append(int(distance.argmax()))
+        else:
+            seeds.append(int((distance**power).multinomial(1, generator=generator)))
+
+    # Lloyd's algorithm. Points join the nearest centre, and each centre moves to its points' mean.
+    labels = torch.cdist(points, points[seeds]).argmin(dim=1)
+    for _ in range(30):
+        centres = torch.stack([points[labels == cluster].mean(dim=0) for cluster in range(k)])
+        moved = torch.cdist(points, centres).argmin(dim=1)
+        if torch.equal(moved, labels) or len(moved.unique()) < k:  # settled, or a cluster would be empty
+            break
+        labels = moved
+    return labels
 
 
 def grid_adjacency(height: int, width: int, device: torch.device | None = None) -> Tensor:
     """H of Eq. 8, (N, N) bool: each token of a row-major grid is joined to the 8 around it."""
-    rows, columns = torch.arange(height, device=device), torch.arange(width, device=device)
-    close = torch.kron((rows[:, None] - rows).abs() <= 1, (columns[:, None] - columns).abs() <= 1)
+    rows = torch.arange(height, device=device)
+    columns = torch.arange(width, device=device)
+    close_rows = (rows[:, None] - rows).abs() <= 1
+    close_columns = (columns[:, None] - columns).abs() <= 1
+    close = torch.kron(close_rows, close_columns)  # true where both are
     return close.fill_diagonal_(False)
+
+
+# ---- 2. The same for a batch, fast -----------------------------------------------------------------
+# Three facts save the time. A token has about 8 neighbours, so the graph is a short table and not an
+# N × N matrix (section 3). k-means needs only the distances between the rows of U, which the
+# projector U Uᵀ gives (section 4). And with all distances at hand, a new centre is a look-up (section 5).
+
+
+def spectral_pool(
+    tokens: Tensor,
+    logits: Tensor,
+    adjacency: Tensor,
+    k: int,
+    solver: str = "eigh",
+    *,
+    released: bool = False,
+    power: float = math.inf,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Algorithm 1 for a batch: merge N tokens into k.
+
+    tokens (B, N, D), attention logits (B, N, N) and adjacency (N, N) or (B, N, N) give the pooled
+    tokens (B, k, D), each old token's cluster (B, N), and the clusters' adjacency (B, k, k).
+
+    solver:   "eigh" is exact. "filter" approximates it, several times faster, for k from N/4 to N/2.
+    released: read Eq. 8 as the authors' code does (see `released_projector`).
+    power:    as in `kmeans_plus_plus`. By default an image's result depends on that image alone.
+    """
+    batch, n, _ = tokens.shape
+    if logits.shape != (batch, n, n) or adjacency.shape not in ((n, n), (batch, n, n)):
+        raise Refusal(f"{n} tokens need logits ({batch}, {n}, {n}) and an adjacency ({n}, {n})")
+    if not 1 <= k <= n:
+        raise Refusal(f"cannot pool {n} tokens into {k}: k must be from 1 to {n}")
+    if solver not in ("eigh", "filter"):
+        raise Refusal(f"the solver is 'eigh' or 'filter', not {solver!r}")
+    if solver == "filter" and (released or not n / 4 <= k <= math.ceil(n / 2)):
+        raise Refusal("the filter needs k from N/4 to N/2 and our reading of Eq. 8: use solver 'eigh'")
+
+    # Which tokens merge is a discrete choice. It has no gradient, and half precision would blur it.
+    with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
+        logits = _at_least_float32(logits)
+        near, real = neighbour_table(adjacency.bool().reshape(-1, n, n))
+        near = near.expand(batch, -1, -1)  # (B, N, M): each token's neighbours
+        real = real.expand(batch, -1, -1)  # (B, N, M): false where that list is only padded
+        if not logits.gather(2, near).where(real, 0).isfinite().all():
+            raise Refusal("an attention logit between neighbouring tokens is not finite")
+
+        # Eq. 8 and lines 1 to 4 give U Uᵀ, the inner products between the tokens' new places.
+        if released:
+            projector = released_projector(logits, near, real, k)
+        elif solver == "eigh":
+            projector = eigh_projector(affinity(logits, near, real), near, k)
+        else:
+            projector = filter_projector(affinity(logits, near, real), near, k)
+
+        # A token with no neighbour moves far out along an axis of its own, and so stays alone.
+        diagonal = projector.diagonal(dim1=1, dim2=2)
+        isolated = ~real[..., 0]
+        diagonal += isolated * 8 * diagonal.amax(dim=1, keepdim=True)
+
+        # |a - b|² = |a|² + |b|² - 2 a·b. In place, since these are the largest tensors here.
+        lengths = diagonal.clone()  # (B, N), squared
+        distances = torch.add(lengths[:, :, None], projector, alpha=-2, out=projector)
+        distances += lengths[:, None, :]
+
+        # Line 5. The filter is approximate anyway, and Lloyd's later steps move few tokens.
+        if power == math.inf:
+            first = lengths.argmax(dim=1)
+        else:
+            first = torch.ones_like(lengths).multinomial(1, generator=generator)[:, 0]
+        centres = seed_centres(distances, first, k, power, generator)
+        labels = kmeans(distances, centres, steps=30 if solver == "eigh" else 1)
+
+        # For the next pooling: two clusters are neighbours if any of their members are.
+        pairs = k * labels[..., None] + at_neighbours(labels, near)  # places in a flat k × k table
+        joined = real.new_zeros(batch, k * k).scatter_(1, pairs.flatten(1), True).view(batch, k, k)
+        joined.diagonal(dim1=1, dim2=2).fill_(False)
+
+    # Line 6. The paper copies a cluster's gradient to each member; this has the mean's true gradient.
+    return _pool(tokens, labels, k), labels, joined
+
+
+def grid_pool(tokens: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, tuple[int, int]]:
+    """The baseline that ignores the image: merge fixed pairs along the grid's longer side.
+
+    tokens (B, height * width, D) give the pooled tokens, each old token's cluster, and the new grid.
+    """
+    batch, n, _ = tokens.shape
+    if n != height * width:
+        raise Refusal(f"{n} tokens do not fill a grid of {height} x {width}: leave any [cls] token out")
+    down, across = (1, 2) if width >= height else (2, 1)
+    rows, columns = math.ceil(height / down), math.ceil(width / across)
+    index = torch.arange(n, device=tokens.device).expand(batch, -1)
+    new_row = index // width // down
+    new_column = index % width // across
+    labels = new_row * columns + new_column
+    return _pool(tokens, labels, rows * columns), labels, (rows, columns)
+
+
+def _pool(tokens: Tensor, labels: Tensor, k: int) -> Tensor:
+    """The clusters' means, summed in full precision and returned in the tokens' own."""
+    with torch.autocast(tokens.device.type, enabled=False):
+        return cluster_means(_at_least_float32(tokens), labels, k).to(tokens.dtype)
+
+
+def _at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+# ---- 3. The graph ----------------------------------------------------------------------------------
 
 
 def neighbour_table(adjacency: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,8 +247,11 @@ def neighbour_table(adjacency: Tensor) -> tuple[Tensor, Tensor]:
     edges = adjacency | adjacency.mT
     edges.diagonal(dim1=1, dim2=2).fill_(False)
     token, neighbour = edges.reshape(batch * n, n).nonzero().unbind(1)  # sorted by token
+
+    # A token with d neighbours fills the first d places of its row.
     degree = token.bincount(minlength=batch * n).view(batch, n, 1)
-    real = torch.arange(max(int(degree.max()), 1), device=edges.device) < degree
+    places = torch.arange(max(int(degree.max()), 1), device=edges.device)
+    real = places < degree
     itself = torch.arange(n, device=edges.device)[:, None].expand_as(real)
     return itself.masked_scatter(real, neighbour), real
 
@@ -63,44 +268,89 @@ def to_dense(values: Tensor, near: Tensor) -> Tensor:
 
 
 def affinity(logits: Tensor, near: Tensor, real: Tensor) -> Tensor:
-    """Eq. 8 and line 1: the normalised affinity D^-½ S' D^-½ on the graph's edges, (B, N, M).
+    """Eq. 8 and line 1 on the graph's edges, (B, N, M): the normalised ties W = I - L.
 
-    The Laplacian is I minus this, so its first eigenvectors are this matrix's last.
+    The Laplacian's first eigenvectors are this matrix's last.
     """
-    # Eq. 8, S = A ⊙ H + Aᵀ ⊙ Hᵀ. We take A before attention's own softmax: probabilities are of
-    # the order of 1/N, and a second softmax would turn them all into the same weight.
-    scores = logits.gather(2, near) + logits.mT.gather(2, near)
-    # An isolated token gets one edge, to itself, so that its row too has a softmax.
-    edge = real.clone()
-    edge[..., 0] = True
-    scores = scores.where(real, 0).where(edge, -math.inf)
-    # S' is the softmax of each row over its neighbours alone. It is not symmetric, as spectral
-    # clustering needs, so average it with its transpose: the same score, the other end's total.
-    total = scores.logsumexp(dim=2)
-    weights = ((scores - total[..., None]).exp() + (scores - at_neighbours(total, near)).exp()) / 2
-    scale = weights.sum(dim=2).rsqrt()
-    return scale[..., None] * weights * at_neighbours(scale, near)
+    # Other models mask a logit with the lowest float. Two of those would overflow, and one would
+    # swallow whatever is added to it. -10⁵ masks as well.
+    outgoing = logits.gather(2, near).clamp(-1e5, 1e5)
+    incoming = logits.mT.gather(2, near).clamp(-1e5, 1e5)
+    mutual = (outgoing + incoming).where(real, 0)
+
+    # Padding gets no weight. An isolated token keeps one edge, to itself, so that it has a softmax.
+    counts = real.clone()
+    counts[..., 0] = True
+    mutual = mutual.where(counts, -math.inf)
+
+    # The softmax of each row, averaged with its transpose: the same score over the other end's total.
+    log_total = mutual.logsumexp(dim=2)
+    from_here = (mutual - log_total[..., None]).exp()
+    from_there = (mutual - at_neighbours(log_total, near)).exp()
+    ties = (from_here + from_there) / 2
+
+    scale = ties.sum(dim=2).rsqrt()
+    return scale[..., None] * ties * at_neighbours(scale, near)
 
 
-# ---- 2. The eigenvectors ---------------------------------------------------------------------------
-# Line 5 clusters the rows of U, the (N, k) matrix of eigenvectors. k-means needs only the inner
-# products between rows, so each function here returns the projector U Uᵀ, (B, N, N).
+# ---- 4. The eigenvectors ---------------------------------------------------------------------------
+# Each function here returns the projector U Uᵀ, (B, N, N): the inner products between the rows of U.
 
 
 def eigh_projector(weights: Tensor, near: Tensor, k: int) -> Tensor:
     """Lines 2 to 4, exactly. `weights` are `affinity`'s."""
-    u = torch.linalg.eigh(to_dense(weights, near)).eigenvectors[..., -k:]  # eigenvalues come in rising order
+    eigenvectors = torch.linalg.eigh(to_dense(weights, near)).eigenvectors  # by rising eigenvalue
+    u = eigenvectors[..., -k:]
     return u @ u.mT
 
 
 def released_projector(logits: Tensor, near: Tensor, real: Tensor, k: int) -> Tensor:
     """Eq. 8 and lines 1 to 4 as the authors' released code reads them, on head-summed logits."""
+    # Logits off the graph become 0, not -∞, so each non-neighbour still weighs exp(0).
     masked = to_dense(logits.gather(2, near).where(real, 0), near)
-    weights = masked.softmax(dim=2)  # over the whole row, so each non-neighbour weighs exp(0)
-    weights = (weights + weights.mT) / 2
-    scale = weights.sum(dim=2, keepdim=True).rsqrt()
-    u = scale * torch.linalg.eigh(scale * weights * scale.mT).eigenvectors[..., -k:]
+    ties = masked.softmax(dim=2)
+    ties = (ties + ties.mT) / 2
+    scale = ties.sum(dim=2, keepdim=True).rsqrt()
+    eigenvectors = torch.linalg.eigh(scale * ties * scale.mT).eigenvectors
+    u = scale * eigenvectors[..., -k:]  # it also divides each row by √degree
     return u @ u.mT
+
+
+def filter_projector(weights: Tensor, near: Tensor, k: int) -> Tensor:
+    """Lines 2 to 4, approximately, with no eigendecomposition.
+
+    A function of a matrix keeps its eigenvectors and acts on its eigenvalues. So U Uᵀ is f(W), for
+    the step f that is 1 on W's k largest eigenvalues and 0 on the rest. A polynomial can stand in
+    for the step, and needs only products with the sparse W.
+    """
+    batch, n, _ = near.shape
+    polynomials = torch.from_numpy(step_polynomials()).to(weights)  # (places of the step, degree + 1)
+    degree = polynomials.shape[1] - 1
+    first_rows = n * torch.arange(batch, device=near.device)  # of each image, with all in one table
+    rows = (near + first_rows[:, None, None]).flatten(0, 1)
+
+    def times_w(x: Tensor) -> Tensor:
+        # Each row of W x is a weighted sum of a few rows of x, which is what an embedding bag is.
+        summed = F.embedding_bag(rows, x.flatten(0, 1), mode="sum", per_sample_weights=weights.flatten(0, 1))
+        return summed.view_as(x)
+
+    # Where does the step go? The trace of f(W) counts the eigenvalues above it, and should be k.
+    # A trace is the mean of zᵀ f(W) z over vectors z of random signs. Ours are fixed, to be repeatable.
+    signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (n, 32))).to(weights)
+    powers = [signs.repeat(batch, 1, 1)]  # z, W z, W² z, ...
+    for _ in range(degree):
+        powers.append(times_w(powers[-1]))
+    traces = torch.stack([(power * signs).sum(dim=1).mean(dim=1) for power in powers], dim=1)
+    counts = traces @ polynomials.T  # (B, places of the step)
+    coefficients = polynomials[(counts - k).abs().argmin(dim=1)]  # (B, degree + 1)
+
+    # Horner's rule: f(W) = c₀ I + W (c₁ I + W (c₂ I + ...)), from the inside out.
+    projector = to_dense(coefficients[:, degree, None, None] * weights, near)
+    for power in reversed(range(degree)):
+        projector.diagonal(dim1=1, dim2=2).add_(coefficients[:, power, None])
+        if power > 0:
+            projector = times_w(projector)
+    return projector
 
 
 @functools.cache
@@ -110,69 +360,77 @@ def step_polynomials(degree: int = 7, steps: int = 257) -> np.ndarray:
     Row i is about 1 where x > cos θ_i and about 0 below, for θ from 0 to π: the step's Chebyshev
     series, cut short. Damping its ripples would blur the step, and need twice the degree.
     """
-    theta, j = np.linspace(0, np.pi, steps)[:, None], np.arange(degree + 1)
+    theta = np.linspace(0, np.pi, steps)[:, None]
+    j = np.arange(degree + 1)
+    # The series has θ / π for T_0, and 2 sin(jθ) / (jπ) for T_j.
     series = np.where(j == 0, 1, 2) * theta / np.pi * np.sinc(j * theta / np.pi)
-    to_powers = [np.pad(np.polynomial.chebyshev.cheb2poly([0] * i + [1]), (0, degree - i)) for i in j.tolist()]
-    return np.asarray(series @ np.stack(to_powers))
+    to_powers = np.zeros((degree + 1, degree + 1))
+    for i in range(degree + 1):
+        to_powers[i, : i + 1] = np.polynomial.chebyshev.cheb2poly([0] * i + [1])  # T_i
+    return np.asarray(series @ to_powers)
 
 
-def filter_projector(weights: Tensor, near: Tensor, k: int) -> Tensor:
-    """Lines 2 to 4 with no eigendecomposition.
-
-    U Uᵀ is f(W) for the affinity W and a step f that is 1 on the k largest eigenvalues. A
-    polynomial stands in for the step, and needs only products with the sparse W.
-    """
-    batch, n, _ = near.shape
-    polynomials = torch.from_numpy(step_polynomials()).to(weights)
-    rows = (near + n * torch.arange(batch, device=near.device)[:, None, None]).flatten(0, 1)
-
-    def times_w(x: Tensor) -> Tensor:
-        # Each row of W x is a weighted sum of a few rows of x, which is what an embedding bag is.
-        summed = F.embedding_bag(rows, x.flatten(0, 1), mode="sum", per_sample_weights=weights.flatten(0, 1))
-        return summed.view_as(x)
-
-    # Where does the step go? trace f(W) counts the eigenvalues above it, and is the mean of
-    # zᵀ f(W) z over vectors z of random signs. The signs are fixed, so the result is repeatable.
-    signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (n, 32))).to(weights)
-    powers = [signs.repeat(batch, 1, 1)]
-    for _ in range(polynomials.shape[1] - 1):
-        powers.append(times_w(powers[-1]))
-    traces = torch.stack([(power * signs).sum(dim=1).mean(dim=1) for power in powers], dim=1)
-    coefficients = polynomials[(traces @ polynomials.T - k).abs().argmin(dim=1)]  # (B, degree + 1)
-
-    projector = to_dense(coefficients[:, -1, None, None] * weights, near)
-    for power in reversed(range(coefficients.shape[1] - 1)):  # Horner's rule
-        projector.diagonal(dim1=1, dim2=2).add_(coefficients[:, power, None])
-        projector = times_w(projector) if power else projector
-    return projector
-
-
-# ---- 3. k-means ------------------------------------------------------------------------------------
+# ---- 5. k-means ------------------------------------------------------------------------------------
 
 
 def seed_centres(
-    distances: Tensor, first: Tensor, k: int, power: float = math.inf,
-    generator: torch.Generator | None = None,
+    distances: Tensor, first: Tensor, k: int, power: float = math.inf, generator: torch.Generator | None = None
 ) -> Tensor:
-    """k-means++: draw each centre with odds of (its distance to the nearest centre so far)^power.
+    """The seeding of `kmeans_plus_plus`, for a batch.
 
     Squared distances (B, N, N) and the first centres (B,) give k different points, (B, k).
-    Power 2 is the textbook's. The limit, always the farthest point, needs no random numbers and
-    leaves a far lower objective when there are half as many clusters as points.
     """
-    batch, n, _ = distances.shape
-    rows, offset = distances.flatten(0, 1), n * torch.arange(batch, device=first.device)
-    nearest = distances.new_full((batch, n), math.inf)
-    centres, flat = [first + offset], nearest.view(-1)
+    # A centre is at -∞ from itself, so it is never taken twice, even if all other points are its twins.
+    distances = distances.clone()
+    distances.diagonal(dim1=1, dim2=2).fill_(-math.inf)
+    images = torch.arange(len(distances), device=first.device)
+    nearest = torch.full_like(distances[:, 0], math.inf)  # (B, N): each point's distance to the centres
+
+    # Each centre depends on the one before, so this loop cannot be batched: keep its body short.
+    centres = [first]
     for _ in range(k - 1):
-        nearest.clamp_(max=rows.index_select(0, centres[-1]))
-        flat.index_fill_(0, centres[-1], -math.inf)  # never the same point twice
+        nearest.clamp_(max=distances[images, centres[-1]])
         if power == math.inf:
-            centres.append(nearest.argmax(dim=1).add_(offset))  # ties go to the lowest index
+            centres.append(nearest.max(dim=1).indices)  # ties go to the lowest index
         else:
-            odds = (nearest.clamp(min=1e-30).log() * power / 2).where(nearest > -math.inf, -math.inf)
-            centres.append(odds.softmax(dim=1).multinomial(1, generator=generator)[:, 0] + offset)
-    return torch.stack(centres, dim=1) - offset[:, None]
+            log_odds = nearest.clamp(min=1e-30).log() * power / 2
+            odds = log_odds.where(nearest > -math.inf, -math.inf).softmax(dim=1)
+            centres.append(odds.multinomial(1, generator=generator)[:, 0])
+    return torch.stack(centres, dim=1)
+
+
+def kmeans(distances: Tensor, centres: Tensor, steps: int = 30) -> Tensor:
+    """Line 5: Lloyd's algorithm on squared distances (B, N, N), from the points `centres` (B, k).
+
+    Returns labels (B, N). No cluster is empty, and they are numbered by their first members.
+    """
+    batch, k = centres.shape
+    n = distances.shape[1]
+    index = torch.arange(n, device=centres.device).expand(batch, n)
+    first_rows = n * torch.arange(batch, device=centres.device)
+
+    to_centres = F.embedding(centres + first_rows[:, None], distances.flatten(0, 1))  # (B, k, N)
+    labels = to_centres.min(dim=1).indices
+    labels.scatter_(1, centres, index[:, :k])  # a centre that has a twin still keeps itself
+
+    for _ in range(steps):
+        # |x - mean of C|² is x's mean squared distance to C's members, less half of their mean
+        # squared distance to each other. So the means themselves are never formed.
+        to_members = cluster_means(distances, labels, k)  # (B, k, N)
+        to_own_members = to_members.gather(1, labels[:, None]).mT  # (B, N, 1)
+        within = cluster_means(to_own_members, labels, k)  # (B, k, 1)
+        moved = to_members.sub_(within / 2).min(dim=1).indices
+
+        # An image whose step would empty a cluster stays as it is.
+        none_empty = cluster_sizes(moved, k).all(dim=1, keepdim=True)
+        moved = moved.where(none_empty, labels)
+        if torch.equal(moved, labels):
+            break
+        labels = moved
+
+    first_member = torch.full_like(centres, n).scatter_reduce_(1, labels, index, "amin")
+    new_number = first_member.argsort(dim=1).argsort(dim=1)  # each cluster's rank
+    return new_number.gather(1, labels)
 
 
 def cluster_sizes(labels: Tensor, k: int) -> Tensor:
@@ -182,102 +440,13 @@ def cluster_sizes(labels: Tensor, k: int) -> Tensor:
 
 def cluster_means(rows: Tensor, labels: Tensor, k: int) -> Tensor:
     """The mean of each cluster's rows: (B, N, D) and labels (B, N) give (B, k, D). Differentiable."""
+    # Number the clusters through the whole batch, and line the rows up cluster by cluster.
+    first_clusters = k * torch.arange(len(rows), device=rows.device)
+    cluster, order = (labels + first_clusters[:, None]).flatten().sort(stable=True)
     sizes = cluster_sizes(labels, k).flatten()
-    cluster, order = (labels + k * torch.arange(len(rows), device=rows.device)[:, None]).flatten().sort(stable=True)
-    shares = 1 / sizes[cluster].to(rows.dtype)
     starts = sizes.cumsum(0) - sizes
+
+    # An embedding bag then sums each run of rows, without a (k, N) matrix of memberships.
+    shares = 1 / sizes[cluster].to(rows.dtype)
     means = F.embedding_bag(order, rows.flatten(0, 1), starts, mode="sum", per_sample_weights=shares)
     return means.view(len(rows), k, -1)
-
-
-def kmeans(distances: Tensor, centres: Tensor, steps: int = 30) -> Tensor:
-    """Line 5: Lloyd's algorithm on squared distances (B, N, N), from the points `centres` (B, k).
-
-    Returns labels (B, N). No cluster is empty, and they are numbered by their first members.
-    """
-    (batch, k), n = centres.shape, distances.shape[1]
-    index = torch.arange(n, device=centres.device).expand(batch, n)
-    images = torch.arange(batch, device=centres.device)
-    labels = F.embedding(centres + n * images[:, None], distances.flatten(0, 1)).min(dim=1).indices
-    labels.scatter_(1, centres, index[:, :k])  # a centre that has a twin still keeps itself
-    for _ in range(steps):
-        # |x - mean of C|² is x's mean squared distance to C's members, less half of their mean
-        # squared distance to each other. So the means themselves are never formed.
-        to_members = cluster_means(distances, labels, k)  # (B, k, N)
-        within = cluster_means(to_members.gather(1, labels[:, None]).mT, labels, k)  # (B, k, 1)
-        moved = to_members.sub_(within / 2).min(dim=1).indices
-        # An image whose step would empty a cluster stays as it is.
-        moved = moved.where(cluster_sizes(moved, k).all(dim=1, keepdim=True), labels)
-        if torch.equal(moved, labels):
-            break
-        labels = moved
-    # In reading order, the next transformer's position embedding has something to learn.
-    first_member = torch.full_like(centres, n).scatter_reduce_(1, labels, index, "amin")
-    return first_member.argsort(dim=1).argsort(dim=1).gather(1, labels)
-
-
-# ---- 4. Pooling ------------------------------------------------------------------------------------
-
-
-def spectral_pool(
-    tokens: Tensor, logits: Tensor, adjacency: Tensor, k: int, solver: str = "eigh", *,
-    released: bool = False, power: float = math.inf, generator: torch.Generator | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Algorithm 1: merge N tokens into k.
-
-    tokens (B, N, D), attention logits (B, N, N) and adjacency (N, N) or (B, N, N) give the pooled
-    tokens (B, k, D), each old token's cluster (B, N), and the clusters' adjacency (B, k, k).
-
-    solver:   "eigh" is exact; "filter" is several times faster, for k from N/4 to N/2.
-    released: read Eq. 8 as the authors' code does (see `released_projector`).
-    power:    of `seed_centres`. By default an image's result depends on that image alone.
-    """
-    batch, n, _ = tokens.shape
-    if logits.shape != (batch, n, n) or adjacency.shape not in ((n, n), (batch, n, n)):
-        raise ValueError(f"{n} tokens need logits ({batch}, {n}, {n}) and an adjacency ({n}, {n})")
-    if not 1 <= k <= n:
-        raise ValueError(f"cannot pool {n} tokens into {k}: k must be from 1 to {n}")
-    if solver not in ("eigh", "filter"):
-        raise ValueError(f"the solver is 'eigh' or 'filter', not {solver!r}")
-    if solver == "filter" and (released or not n / 4 <= k <= math.ceil(n / 2)):
-        raise ValueError("the filter needs k from N/4 to N/2 and our reading of Eq. 8: use solver 'eigh'")
-    precise = torch.promote_types(logits.dtype, torch.float32)
-
-    # Which tokens merge is a discrete choice, with no gradient.
-    with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
-        logits = logits.to(precise)
-        near, real = (x.expand(batch, -1, -1) for x in neighbour_table(adjacency.bool().reshape(-1, n, n)))
-        if not logits.gather(2, near).where(real, 0).isfinite().all():
-            raise ValueError("an attention logit between neighbouring tokens is not finite")
-        if released:
-            projector = released_projector(logits, near, real, k)
-        else:
-            project = eigh_projector if solver == "eigh" else filter_projector
-            projector = project(affinity(logits, near, real), near, k)
-
-        # Move each isolated token far out along an axis of its own: it is then its own cluster.
-        diagonal = projector.diagonal(dim1=1, dim2=2)
-        lengths = diagonal.add_(~real[..., 0] * 8 * diagonal.amax(dim=1, keepdim=True)).clone()
-        distances = projector.mul_(-2).add_(lengths[:, :, None]).add_(lengths[:, None, :])
-        centres = seed_centres(distances, lengths.argmax(dim=1), k, power, generator)
-        labels = kmeans(distances, centres, steps=30 if solver == "eigh" else 1)  # later steps move few tokens
-
-        # Two clusters are neighbours if any of their members are.
-        pairs = (k * labels[..., None] + at_neighbours(labels, near)).flatten(1)
-        joined = real.new_zeros(batch, k * k).scatter_(1, pairs, True).view(batch, k, k)
-        joined.diagonal(dim1=1, dim2=2).fill_(False)
-
-    # Line 6. The paper copies a cluster's gradient to each member; this is the mean's true gradient.
-    return cluster_means(tokens.to(precise), labels, k).to(tokens.dtype), labels, joined
-
-
-def grid_pool(tokens: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, tuple[int, int]]:
-    """The baseline that ignores the image: merge fixed pairs along the grid's longer side.
-
-    tokens (B, height * width, D) give the pooled tokens, each old token's cluster, and the new grid.
-    """
-    down, across = (1, 2) if width >= height else (2, 1)
-    rows, columns = math.ceil(height / down), math.ceil(width / across)
-    index = torch.arange(height * width, device=tokens.device).expand(len(tokens), -1)
-    labels = index // width // down * columns + index % width // across
-    return cluster_means(tokens, labels, rows * columns), labels, (rows, columns)
