@@ -1,8 +1,20 @@
-"""HCTransformers: "Attribute Surrogates Learning and Spectral Tokens Pooling in Transformers for
-Few-shot Learning" (He et al., CVPR 2022). Needs `spectral.py` beside it.
+"""HCTransformers (He et al., CVPR 2022, arxiv.org/abs/2203.09064). Needs `spectral.py` beside it.
 
-Three vision transformers stand in a row, with spectral tokens pooling between them. Each learns
-by DINO's self-distillation, and from labels through a learned "surrogate" vector for each class.
+A vision transformer has much to learn and, in few-shot learning, few images to learn it from.
+Trained to name its classes, it keeps only what names them, and new classes need more. So this
+method teaches it in richer ways. DINO's self-distillation makes all views of an image agree, with
+no labels. Labels act only through a "surrogate": a learned description of each class. And between
+three transformers in a row, spectral pooling merges patches into regions of the image.
+
+    images            transformer 1               transformer 2               transformer 3
+    (B, 3, 224, 224) ─> (B, 1 + 784, D) ─ pool ─> (B, 1 + 392, D) ─ pool ─> (B, 1 + 196, D)
+                             │                           │                           │
+                           [cls] (B, D)                [cls]                       [cls]
+                             │                           │                           │
+                           head (B, K)                 head                        head
+                        └─ stage 1 trains ─┘        └──────────── stage 2 trains ────────────┘
+
+At test time the heads go, and one transformer's [cls] token is the image's feature.
 
     >>> import torch, hct
     >>> settings = hct.Settings(image_size=32, patch=4, width=48, depth=2, heads=2, head_out=64)
@@ -15,17 +27,19 @@ by DINO's self-distillation, and from labels through a learned "surrogate" vecto
     >>> hct.Cascade(settings, stages=3).stages(torch.randn(4, 3, 32, 32)).shape
     torch.Size([4, 3, 48])
 
-Sections: 1. settings; 2. the vision transformer; 3. the losses (§3.2 and 3.3, Eq. 1 to 7);
-4. the cascade (§3.4, Eq. 8); 5. the two training stages (§3.5, Eq. 9 and 10).
+Sections: 1. the losses (§3.2 and 3.3, Eq. 1 to 7); 2. the vision transformer; 3. the cascade
+(§3.4); 4. the two stages (§3.5, Eq. 9 and 10); 5. settings; 6. what `train.py` asks of a method.
 
-Shapes: B images, V views of each, N patch tokens, D features, K head outputs (the paper's D').
+Shapes: B images, V views of each, N patch tokens, D features, K attributes (the paper's D').
 "Released" is what the authors' public code does, where the paper says otherwise or nothing.
 """
 
+from __future__ import annotations
+
 import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
@@ -38,139 +52,196 @@ if TYPE_CHECKING or not (__spec__ and __spec__.parent):  # run or copied as loos
 else:  # installed as a package
     from . import spectral
 
-# ---- 1. Settings -----------------------------------------------------------------------------------
-# The defaults are the paper's. Each comment is also its flag's help in `train.py hct --help`.
+# ---- 1. The losses ---------------------------------------------------------------------------------
+
+STUDENT_TEMPERATURE = 0.1  # DINO's
+CENTRE_MOMENTUM = 0.9  # DINO's
 
 
-@dataclass(frozen=True)
-class FirstSettings:
-    """The model, the views, the losses, and stage 1"""
+def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    """Eq. 1: from any view of an image, predict what the teacher says about another view of it.
 
-    patch: int = 8  # side of a patch in pixels (§4.2: ViT-S/8)
-    width: int = 384  # features of a token (ViT-S; ViT-Ti has 192)
-    depth: int = 12  # blocks of the first transformer (ViT-S)
-    heads: int = 6  # attention heads (ViT-S; ViT-Ti has 3)
-    position_grid: int = 0  # side of the position embedding; 0 fits a global view (DINO)
-    position_start: Literal["noise", "waves"] = "noise"  # its first values; waves speed short runs (DINO: noise)
-    drop_path: float = 0.1  # chance that the student skips a branch of its last block (DINO)
-    head_hidden: int = 2048  # width of the projection head's MLP; 0: a linear layer instead (DINO)
-    head_bottleneck: int = 256  # its output (DINO)
-    head_out: int = 8192  # D', the number of attributes (§3.3)
-    image_size: int = 224  # side of a global view, rounded to whole patches (§4.2)
-    local_scale: float = 3 / 7  # side of a local view as a share of that (§4.2: 96 px)
-    local_views: int = 8  # m, local views of each image (§4.2)
-    global_area: tuple[float, float] = (0.4, 1.0)  # share of the image in a global view (DINO)
-    local_area: tuple[float, float] = (0.05, 0.4)  # and in a local view (DINO)
-    colour: float = 1.0  # scales the chances of jitter, grey, blur and solarising (DINO)
-    test_crop: float = 0.875  # share of the shorter side that evaluation sees (released: 224/256)
-    dino_weight: float = 1.0  # weight of Eq. 1; 0 with --ce-weight 1 is a plain supervised ViT
-    class_weight: float = 1.0  # α, weight of the class surrogate loss (Eq. 9, 10)
-    patch_weight: float = 0.1  # β, weight of the patch surrogate loss (Eq. 9)
-    ce_weight: float = 0.0  # weight of cross-entropy on the [cls] token (1 in Table 6's "CE")
-    surrogate_loss: Literal["released", "paper"] = "released"  # which reading of Eq. 5 and 7
-    surrogate_temperature: float = 1.0  # of the head's output in the released Eq. 5 (released: none)
-    surrogate_std: float = 1.0  # of the class surrogates at first; large ones are sharp targets (released)
-    surrogate_lr: float = 1.0  # γ2 / γ1, the surrogates' rate over the weights' (Eq. 4; released)
-    surrogate_decay: float = 1.0  # their weight decay over the weights' (released)
-    teacher_momentum: float = 0.996  # of the teacher's moving average, rising to 1 (DINO)
-    teacher_temperature: tuple[float, float] = (0.04, 0.07)  # at first and after 30 epochs (DINO)
-    weight_decay: tuple[float, float] = (0.04, 0.4)  # at the start and the end (DINO)
-    epochs: float = 400  # length of stage 1 (Table 5)
-    warmup_epochs: float = 40  # of the learning rate; at most half the schedule (released)
-    batch_size: int = 128  # images a step, over all processes (released)
-    lr: float = 2e-3  # γ1, AdamW's peak learning rate (released)
+    A head describes a view as a distribution P over K learned "attributes". The teacher is a slow
+    average of the student, and sees two large crops, the global views. The student also sees small
+    ones, the local views. To agree with the teacher, it has to infer the whole image from a part.
 
-    def view_size(self, scale: float = 1.0) -> int:
-        """The side of a view in pixels: `scale` of the image size, to the nearest whole patch."""
-        return round(self.image_size * scale / self.patch) * self.patch
+    `student` is log P_s, (B, V, K), with the two global views first; `teacher` is P_t, (B, 2, K).
+    """
+    # The loss is the cross-entropy -Σ P_t log P_s, averaged over pairs of a teacher's view and a
+    # different student's view. Summed over all pairs, those products are a product of two sums.
+    all_pairs = (teacher.sum(dim=1) * student.sum(dim=1)).sum(dim=1)
+    same_view = (teacher * student[:, :2]).sum(dim=(1, 2))
+    count = 2 * (student.shape[1] - 1)  # the paper's M: each of 2 global views with the V - 1 others
+    return -(all_pairs - same_view).mean() / count
 
 
-@dataclass(frozen=True)
-class Settings(FirstSettings):
-    """Stage 2: the pooling, and the second and third transformers"""
+def surrogate_loss(logits: Tensor, surrogates: Tensor, released: bool) -> Tensor:
+    """Eq. 5 and 7: pull an image's description towards that of its class.
 
-    pooling: Literal["spectral", "released", "grid"] = "spectral"  # Eq. 8, ours or released; or a grid
-    solver: Literal["eigh", "filter"] = "eigh"  # exact eigenvectors (Algorithm 1), or a faster filter
-    one_by_one: bool = False  # train the second transformer, then the third (Table 10)
-    stage2_depth: int = 12  # blocks of each later transformer (Table 4: ViT-S)
-    stage2_epochs: float = 2  # length of stage 2 (Table 5)
-    stage2_schedule: float = 50  # epochs of the schedules whose start it runs; 0: all (released)
-    stage2_warmup_epochs: float = 10  # of the learning rate; at most half the schedule (released)
-    stage2_batch_size: int = 240  # images a step, over all processes (released)
-    stage2_lr: float = 2e-4  # AdamW's peak learning rate (released)
+    Cross-entropy would press every image of a class onto one label, and so throw away what the
+    labels do not need. Here each class instead owns a free vector z(y), its surrogate (Eq. 2), whose
+    softmax is a distribution like an image's. The gradient goes both ways: images move towards
+    their surrogate, and it moves towards them. It ends as a soft portrait of the class, and two
+    classes that are alike may share attributes.
 
-    def __post_init__(self) -> None:
-        """Refuse what cannot be trained, before any work is done."""
-        sizes = ("patch width depth heads head_bottleneck head_out test_crop epochs batch_size "
-                 "lr surrogate_temperature surrogate_std stage2_depth stage2_epochs stage2_batch_size stage2_lr")
-        for name in sizes.split():
-            if not getattr(self, name) > 0:
-                raise ValueError(f"--{name.replace('_', '-')} must be above 0")
-        smallest = self.view_size(self.local_scale if self.local_views else 1)
-        for wrong, message in (
-            (self.width % self.heads, "--width must be a multiple of --heads"),
-            (smallest < 2 * self.patch, "views need 2 x 2 patches: raise --image-size or lower --patch"),
-            (self.drop_path >= 1, "--drop-path must be below 1"),
-            (max(self.colour, self.local_scale) > 1, "--colour and --local-scale are at most 1"),
-            (max(self.test_crop, self.teacher_momentum) > 1, "--test-crop and --teacher-momentum are at most 1"),
-            (min(self.teacher_temperature) <= 0, "--teacher-temperature must be above 0"),
-            (not 0 < self.global_area[0] <= self.global_area[1] <= 1, "--global-area must rise within 0 to 1"),
-            (not 0 < self.local_area[0] <= self.local_area[1] <= 1, "--local-area must rise within 0 to 1"),
-            (self.dino_weight + self.class_weight + self.ce_weight <= 0,
-             "one of --dino-weight, --class-weight and --ce-weight must be above 0"),
-            ((self.pooling, self.solver) == ("released", "filter"), "--pooling released needs --solver eigh"),
-        ):
-            if wrong:
-                raise ValueError(message)
+    logits (B, 2, K) of the global views, and each image's surrogate (B, K), both before their softmax.
+    """
+    log_image = logits.log_softmax(dim=-1)
+    log_class = surrogates.log_softmax(dim=-1)[:, None]  # one for both views
+    if released:
+        return _kl_divergence(log_class, log_image)  # the authors' code has it this way round
+    return _kl_divergence(log_image, log_class)  # and their paper this way
 
 
-# What `--preset small` changes, chosen on CIFAR-FS's validation classes. With minutes to spend, labels
-# must teach fast: the surrogates are sharp, heavy and slow (at the weights' own rate they drift
-# together), the head is linear, and the views are few and mild.
-SMALL: dict[str, Any] = dict(
-    image_size=32, patch=8, width=96, depth=4, heads=3, position_start="waves", drop_path=0.0,
-    head_hidden=0, head_bottleneck=96, head_out=1024, teacher_momentum=0.99,
-    local_scale=0.5, local_views=0, global_area=(0.6, 1.0), colour=0.25, test_crop=1.0,
-    class_weight=2.0, surrogate_temperature=0.1, surrogate_std=20.0, surrogate_lr=0.03, surrogate_decay=0.0,
-    epochs=14, warmup_epochs=0.5, batch_size=64, lr=1.5e-3,
-    stage2_depth=1, stage2_epochs=0.5, stage2_schedule=0, stage2_warmup_epochs=0.05, stage2_batch_size=64,
-    stage2_lr=1e-3,
-)
-DEMO: dict[str, Any] = dict(epochs=6)  # and what it changes again on the demo set
-PHASES = ("stage1", "stage2")
-TEST_TASKS, TEST_ALL_QUERIES = 10_000, True  # §4.2: every other image of a class is a query
+def patch_feature(encoded: Encoded) -> Tensor:
+    """Eq. 6, F_p(x) = A_c(x) f_p(x): one vector for all patch tokens, (B, D), which Eq. 7 supervises.
+
+    A label says nothing about any one patch, which may be background. The [cls] token attends
+    mostly to the object, so its attention chooses the patches that the label is to teach.
+    """
+    attention = encoded.cls_attention()[:, None]  # (B, 1, N)
+    patch_tokens = encoded.tokens[:, 1:]  # (B, N, D)
+    return (attention @ patch_tokens)[:, 0]
 
 
-def architecture(s: Settings) -> dict[str, Any]:
-    """The settings that a first transformer's weights fix, and that `--init` therefore takes from them."""
-    grid = s.position_grid or s.view_size() // s.patch
-    return dict(patch=s.patch, width=s.width, depth=s.depth, heads=s.heads, position_grid=grid)
+def _kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """KL(p ‖ q) along the last axis, averaged over the others."""
+    return (log_p.exp() * (log_p - log_q)).sum(dim=-1).mean()
+
+
+def entropy(p: Tensor) -> Tensor:
+    """The mean entropy of distributions along the last axis, in nats."""
+    return -torch.xlogy(p, p).sum(dim=-1).mean()
+
+
+class Head(nn.Module):
+    """DINO's projection head (§3.2): a [cls] token (..., D) to the logits of K attributes."""
+
+    def __init__(self, s: FirstSettings) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        if s.head_hidden:
+            layers += [nn.Linear(s.width, s.head_hidden), nn.GELU()]
+            layers += [nn.Linear(s.head_hidden, s.head_hidden), nn.GELU()]
+        layers.append(nn.Linear(s.head_hidden or s.width, s.head_bottleneck))
+        self.mlp = nn.Sequential(*layers)
+        initialise(self.mlp)
+        self.last_layer = nn.Linear(s.head_bottleneck, s.head_out, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """An attribute is a direction, and its logit is a cosine. So only a temperature can sharpen P."""
+        direction = F.normalize(self.mlp(x), dim=-1)
+        attributes = F.normalize(self.last_layer.weight, dim=-1)
+        return direction @ attributes.T
+
+
+class Objective(nn.Module):
+    """All that trains one transformer: the student's and teacher's heads, the centre and the surrogates."""
+
+    centre: Tensor
+
+    def __init__(self, s: FirstSettings, classes: int, first: bool) -> None:
+        super().__init__()
+        # A loss with weight 0 gets nothing to train: DistributedDataParallel refuses unused parameters.
+        self.settings = s
+        self.head = Head(s).requires_grad_(s.dino_weight > 0 or s.class_weight > 0)
+        self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
+        self.register_buffer("centre", torch.zeros(s.head_out))  # the teacher's running mean output
+        self.seen: list[Tensor] = []  # the teacher's outputs since the last update
+
+        # Eq. 2. One surrogate a class, Gaussian at first, and trained like any other weight. A class
+        # surrogate describes the head's output; a patch surrogate, in stage 1 alone, describes F_p.
+        self.surrogates = nn.ParameterDict()
+        if s.class_weight:
+            self.surrogates["class"] = nn.Parameter(s.surrogate_std * torch.randn(classes, s.head_out))
+        if s.patch_weight and first:
+            self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
+
+        self.classifier = nn.Linear(s.width, classes) if s.ce_weight else None  # Table 6's baseline
+
+    def forward(
+        self, student: Tensor, teacher: Tensor | None, patches: Tensor | None, labels: Tensor, temperature: float
+    ) -> dict[str, Tensor]:
+        """The losses before their weights, and measures of their health.
+
+        `student` (B, V, D) and `teacher` (B, 2, D) are [cls] tokens; `patches` is F_p, (B, 2, D).
+        """
+        s = self.settings
+        released = s.surrogate_loss == "released"
+        logits = self.head(student)  # (B, V, K)
+        terms = {}
+
+        # Eq. 1. Student and teacher could agree trivially, on one output for all images. Taking
+        # away the centre keeps any one attribute from winning always. A temperature below the
+        # student's keeps the outputs from going flat. DINO lives between the two.
+        if teacher is not None:
+            teacher_logits = self.teacher_head(teacher)
+            self.seen.append(teacher_logits)
+            target = ((teacher_logits - self.centre) / temperature).softmax(dim=-1)
+            prediction = (logits / STUDENT_TEMPERATURE).log_softmax(dim=-1)
+            terms["dino"] = dino_loss(prediction, target)
+            terms["teacher_entropy"] = entropy(target)
+            # In either collapse, an image's output says nothing about the image, and this is 0.
+            terms["teacher_information"] = entropy(target.mean(dim=(0, 1))) - terms["teacher_entropy"]
+
+        # Eq. 5, on the global views alone: a local one may miss the object that the label names.
+        if "class" in self.surrogates:
+            z = self.surrogates["class"]
+            attributes = logits[:, :2] / (s.surrogate_temperature if released else STUDENT_TEMPERATURE)
+            terms["class"] = surrogate_loss(attributes, F.embedding(labels, z), released)
+            # This loss is also 0 if all classes share one surrogate, so watch how far apart they are.
+            terms["class_spread"] = z.detach().std(dim=0).mean() / s.surrogate_std
+
+        # Eq. 7. The same for the patch tokens, which have no head: the softmax is over their D features.
+        if "patch" in self.surrogates:
+            assert patches is not None
+            z = self.surrogates["patch"]
+            terms["patch"] = surrogate_loss(patches, F.embedding(labels, z), released)
+            terms["patch_spread"] = z.detach().std(dim=0).mean()
+
+        if self.classifier is not None:
+            scores = self.classifier(student[:, :2]).flatten(0, 1)
+            terms["ce"] = F.cross_entropy(scores, labels.repeat_interleave(2))
+        return terms
+
+    def move_centre(self) -> None:
+        """Move the centre towards the teacher's mean output over all of a step's images."""
+        if not self.seen:
+            return
+        mean = torch.cat(self.seen).mean(dim=(0, 1))
+        if dist.is_available() and dist.is_initialized():  # each process saw a part of the batch
+            dist.all_reduce(mean)
+            mean /= dist.get_world_size()
+        self.centre.lerp_(mean, 1 - CENTRE_MOMENTUM)
+        self.seen.clear()
 
 
 # ---- 2. The vision transformer ---------------------------------------------------------------------
-# Parameters have DINO's names, so its published weights load as they are.
+# An ordinary ViT. Its parameters have DINO's names, so published weights load as they are.
 
 
 class Encoded(NamedTuple):
     """A transformer's output, with its last block's queries and keys.
 
-    Fused attention never forms the paper's matrix A. Eq. 6 and 8 rebuild the parts they need.
+    Fused attention never forms the paper's matrix A. Eq. 6 and 8 rebuild the parts that they need.
     """
 
-    tokens: Tensor  # (B, 1 + N, D): f_c(x), then f_p(x)
+    tokens: Tensor  # (B, 1 + N, D): the [cls] token f_c(x), then the patch tokens f_p(x)
     q: Tensor  # (B, heads, 1 + N, D / heads)
     k: Tensor
 
     def cls_attention(self) -> Tensor:
         """A_c of Eq. 6, (B, N): [cls]'s attention, summed over heads, as shares of the patches."""
-        logits = self.q[:, :, :1] @ self.k.mT / math.sqrt(self.q.shape[-1])
-        attention = logits.float().softmax(dim=-1).sum(dim=1)[:, 0, 1:]
-        return attention / attention.sum(dim=-1, keepdim=True).clamp(min=1e-30)
+        logits = self.q[:, :, :1] @ self.k.mT / math.sqrt(self.q.shape[-1])  # (B, heads, 1, 1 + N)
+        attention = logits.float().softmax(dim=-1).sum(dim=1)
+        to_patches = attention[:, 0, 1:]  # without [cls]'s attention to itself
+        return to_patches / to_patches.sum(dim=-1, keepdim=True).clamp(min=1e-30)
 
     def patch_logits(self) -> Tensor:
         """A_p of Eq. 8 before its softmax, summed over heads: (B, N, N), in float32."""
-        # With the heads side by side again, one product sums over them.
-        q, k = (x[:, :, 1:].detach().float().transpose(1, 2).flatten(2) for x in (self.q, self.k))
+        # With the heads side by side again, (B, N, D), one product sums over them.
+        q = self.q[:, :, 1:].detach().float().transpose(1, 2).flatten(2)
+        k = self.k[:, :, 1:].detach().float().transpose(1, 2).flatten(2)
         with torch.autocast(q.device.type, enabled=False):
             return (q / math.sqrt(self.q.shape[-1])) @ k.mT
 
@@ -181,20 +252,89 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.norm1, self.norm2 = nn.LayerNorm(width, eps=1e-6), nn.LayerNorm(width, eps=1e-6)
+        self.norm1 = nn.LayerNorm(width, eps=1e-6)
+        self.norm2 = nn.LayerNorm(width, eps=1e-6)
         self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, 4 * width), "fc2": nn.Linear(4 * width, width)})
 
     def forward(self, x: Tensor, keep: Tensor | None, cls_only: bool) -> Encoded:
         """x is (B, 1 + N, D); `keep` (2, B, 1, 1) scales the two branches, for drop path."""
-        qkv = self.attn["qkv"](self.norm1(x)).unflatten(2, (3, self.heads, -1))
+        qkv = self.attn["qkv"](self.norm1(x))
+        qkv = qkv.unflatten(2, (3, self.heads, -1))  # (B, 1 + N, 3, heads, D / heads)
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
         if cls_only:  # nobody will read the patch tokens, so skip three quarters of the work
-            x, q = x[:, :1], q[:, :, :1]
-        branch = self.attn["proj"](F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+            x = x[:, :1]
+            q = q[:, :, :1]
+
+        # Tokens exchange information.
+        attended = F.scaled_dot_product_attention(q, k, v)
+        branch = self.attn["proj"](attended.transpose(1, 2).flatten(2))
         x = x + (branch if keep is None else branch * keep[0])
-        branch = self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(x))))
-        return Encoded(x + (branch if keep is None else branch * keep[1]), q, k)
+
+        # Then each works on its own.
+        hidden = F.gelu(self.mlp["fc1"](self.norm2(x)))
+        branch = self.mlp["fc2"](hidden)
+        x = x + (branch if keep is None else branch * keep[1])
+        return Encoded(x, q, k)
+
+
+class ViT(nn.Module):
+    """One of the three transformers. The first reads images; the later ones read pooled tokens."""
+
+    def __init__(self, settings: FirstSettings, depth: int, stage: int = 1) -> None:
+        super().__init__()
+        width = settings.width
+        self.patch = settings.patch
+        self.drop_path = settings.drop_path
+        self.reads_images = stage == 1
+
+        side = settings.view_size() // self.patch
+        if self.reads_images:
+            self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, width, self.patch, stride=self.patch)})
+            self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+            positions = (settings.position_grid or side) ** 2
+        else:
+            positions = math.ceil(side**2 / 2 ** (stage - 1))  # §3.5: 784, 392, 196
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + positions, width))
+        if self.reads_images and settings.position_start == "waves":
+            self.pos_embed.data[0, 1:] = waves(math.isqrt(positions), width)
+
+        self.blocks = nn.ModuleList(Block(width, settings.heads) for _ in range(depth))
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+        # DINO's 0.02 at ViT-S's width; a narrower model needs more for the same signal.
+        initialise(self, std=0.02 * math.sqrt(384 / width))
+
+    def embed(self, x: Tensor) -> Tensor:
+        """Images (B, 3, H, W), or tokens, to tokens (B, 1 + N, D) that know their positions."""
+        # The positions were learned for a global view, and are resized to fit this one.
+        positions = self.pos_embed[:, 1:].mT  # (1, D, positions)
+        if self.reads_images:
+            height, width = x.shape[2:]
+            if height % self.patch or width % self.patch:
+                raise spectral.Refusal(f"{width} x {height} px is no multiple of the patch, {self.patch} px")
+            grid = self.patch_embed["proj"](x)  # (B, D, rows, columns)
+            positions = positions.unflatten(2, (math.isqrt(positions.shape[2]), -1))
+            if positions.shape[2:] != grid.shape[2:]:
+                positions = F.interpolate(positions, grid.shape[2:], mode="bicubic")
+            x = torch.cat([self.cls_token.expand(len(x), -1, -1), grid.flatten(2).mT], dim=1)
+        else:  # clusters lie on no grid, so their positions are a line
+            positions = F.interpolate(positions, x.shape[1] - 1, mode="linear")
+        cls_position = self.pos_embed[:, :1]
+        return x + torch.cat([cls_position, positions.flatten(2).mT], dim=1)
+
+    def forward(self, x: Tensor, cls_only: bool = False) -> Encoded:
+        """Encode images or tokens. With `cls_only`, the result holds the [cls] token alone."""
+        x = self.embed(x)
+        last = len(self.blocks) - 1
+        for index, block in enumerate(self.blocks):
+            # Drop path: an image skips a branch with a chance that rises over the blocks.
+            # The branches that stay are scaled up, so that the mean is the same as at test time.
+            chance = self.drop_path * index / max(last, 1)
+            keep = None
+            if self.training and chance > 0:
+                keep = x.new_empty(2, len(x), 1, 1).bernoulli_(1 - chance) / (1 - chance)
+            x, q, k = block(x, keep, cls_only and index == last)
+        return Encoded(self.norm(x), q, k)
 
 
 def initialise(module: nn.Module, std: float = 0.02) -> None:
@@ -209,180 +349,15 @@ def initialise(module: nn.Module, std: float = 0.02) -> None:
 def waves(side: int, width: int) -> Tensor:
     """Sines and cosines of each patch's row and column, (side², width): near patches start alike."""
     count = math.ceil(width / 4)
+    # The fastest wave turns a quarter a patch, and the slowest about a quarter over the whole side.
     angles = torch.arange(side)[:, None] * math.pi / 2 * side ** -(torch.arange(count) / count)
-    line = torch.cat([angles.sin(), angles.cos()], dim=1) / 2
-    return torch.cat([line.repeat_interleave(side, dim=0), line.repeat(side, 1)], dim=1)[:, :width]
+    line = torch.cat([angles.sin(), angles.cos()], dim=1) / 2  # (side, width / 2)
+    of_row = line.repeat_interleave(side, dim=0)
+    of_column = line.repeat(side, 1)
+    return torch.cat([of_row, of_column], dim=1)[:, :width]
 
 
-class ViT(nn.Module):
-    """One of the three transformers. Stage 1 reads images; the later ones read pooled tokens."""
-
-    def __init__(self, settings: FirstSettings, depth: int, stage: int = 1) -> None:
-        super().__init__()
-        width, self.patch, self.drop_path = settings.width, settings.patch, settings.drop_path
-        self.reads_images = stage == 1
-        side = settings.view_size() // self.patch
-        if self.reads_images:
-            self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, width, self.patch, self.patch)})
-            self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
-            positions = (settings.position_grid or side) ** 2
-        else:
-            positions = math.ceil(side**2 / 2 ** (stage - 1))  # §3.5: 784, 392, 196
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + positions, width))
-        if self.reads_images and settings.position_start == "waves":
-            self.pos_embed.data[0, 1:] = waves(math.isqrt(positions), width)
-        self.blocks = nn.ModuleList(Block(width, settings.heads) for _ in range(depth))
-        self.norm = nn.LayerNorm(width, eps=1e-6)
-        # DINO's 0.02 at ViT-S's width; a narrower model needs more for the same signal.
-        initialise(self, std=0.02 * math.sqrt(384 / width))
-
-    def embed(self, x: Tensor) -> Tensor:
-        """Images (B, 3, H, W), or tokens, to tokens (B, 1 + N, D) that know their positions."""
-        table = self.pos_embed[:, 1:].mT  # (1, D, positions), to be resized to this view
-        if self.reads_images:
-            if x.shape[2] % self.patch or x.shape[3] % self.patch:
-                raise ValueError(f"{x.shape[3]} x {x.shape[2]} px is no multiple of the patch, {self.patch} px")
-            x = self.patch_embed["proj"](x)
-            table = table.unflatten(2, (math.isqrt(table.shape[2]), -1))
-            if table.shape[2:] != x.shape[2:]:
-                table = F.interpolate(table, x.shape[2:], mode="bicubic")
-            x = torch.cat([self.cls_token.expand(len(x), -1, -1), x.flatten(2).mT], dim=1)
-        else:  # clusters lie on no grid, so their positions are a line
-            table = F.interpolate(table, x.shape[1] - 1, mode="linear")
-        return x + torch.cat([self.pos_embed[:, :1], table.flatten(2).mT], dim=1)
-
-    def forward(self, x: Tensor, cls_only: bool = False) -> Encoded:
-        """Encode images or tokens. With `cls_only`, the result holds the [cls] token alone."""
-        x, last = self.embed(x), len(self.blocks) - 1
-        for index, block in enumerate(self.blocks):
-            # Drop path: an image skips a branch with a chance that rises over the blocks.
-            chance = self.drop_path * index / max(last, 1) if self.training else 0
-            keep = x.new_empty(2, len(x), 1, 1).bernoulli_(1 - chance) / (1 - chance) if chance else None
-            x, q, k = block(x, keep, cls_only and index == last)
-        return Encoded(self.norm(x), q, k)
-
-
-# ---- 3. The losses ---------------------------------------------------------------------------------
-
-STUDENT_TEMPERATURE, CENTRE_MOMENTUM = 0.1, 0.9  # DINO's
-
-
-class Head(nn.Module):
-    """DINO's projection head (§3.2): a [cls] token (..., D) to K cosines, the logits of P(x)."""
-
-    def __init__(self, s: FirstSettings) -> None:
-        super().__init__()
-        wide = s.head_hidden
-        hidden = [nn.Linear(s.width, wide), nn.GELU(), nn.Linear(wide, wide), nn.GELU()] if wide else []
-        self.mlp = nn.Sequential(*hidden, nn.Linear(wide or s.width, s.head_bottleneck))
-        initialise(self.mlp)
-        self.last_layer = nn.Linear(s.head_bottleneck, s.head_out, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Both the input of the last layer and its rows have unit length."""
-        return F.normalize(self.mlp(x), dim=-1) @ F.normalize(self.last_layer.weight, dim=-1).T
-
-
-def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """Eq. 1: each view's P_s must predict the P_t of each global view but its own.
-
-    `student` is log P_s, (B, V, K), with the two global views first; `teacher` is P_t, (B, 2, K).
-    """
-    # The sum over all pairs is a product of two sums. Then take away each view's pair with itself.
-    pairs = (teacher.sum(dim=1) * student.sum(dim=1)).sum(dim=1) - (teacher * student[:, :2]).sum(dim=(1, 2))
-    return -pairs.mean() / (2 * (student.shape[1] - 1))  # M = 2 (m + 1)
-
-
-def surrogate_loss(logits: Tensor, surrogates: Tensor, released: bool) -> Tensor:
-    """Eq. 5 and 7: the KL divergence between each global view's attributes and its class's.
-
-    logits (B, 2, K) and each image's surrogate z(y), (B, K), both before their softmax.
-    """
-    image, surrogate = logits.log_softmax(dim=-1), surrogates.log_softmax(dim=-1)[:, None]
-    # The paper writes KL(image ‖ surrogate); the released code has it the other way round.
-    p, q = (surrogate, image) if released else (image, surrogate)
-    return (p.exp() * (p - q)).sum(dim=-1).mean()
-
-
-def patch_feature(encoded: Encoded) -> Tensor:
-    """Eq. 6, F_p(x) = A_c(x) f_p(x): the patch tokens weighted by [cls]'s attention, (B, D)."""
-    return (encoded.cls_attention()[:, None] @ encoded.tokens[:, 1:])[:, 0]
-
-
-def entropy(p: Tensor) -> Tensor:
-    """The mean entropy of distributions along the last axis, in nats."""
-    return -torch.xlogy(p, p).sum(dim=-1).mean()
-
-
-class Objective(nn.Module):
-    """All that trains one transformer: both heads, the teacher's centre, and the surrogates.
-
-    A loss with weight 0 gets no parameters, since DistributedDataParallel refuses unused ones.
-    """
-
-    centre: Tensor
-
-    def __init__(self, s: FirstSettings, classes: int, first: bool) -> None:
-        super().__init__()
-        self.settings = s
-        self.head = Head(s).requires_grad_(s.dino_weight > 0 or s.class_weight > 0)
-        self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
-        self.register_buffer("centre", torch.zeros(s.head_out))
-        self.seen: list[Tensor] = []  # the teacher's outputs since the last update
-        # Eq. 2: a surrogate z(y) for each class, Gaussian at first. Only stage 1 has patch ones.
-        self.surrogates = nn.ParameterDict()
-        if s.class_weight:
-            self.surrogates["class"] = nn.Parameter(s.surrogate_std * torch.randn(classes, s.head_out))
-        if s.patch_weight and first:
-            self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
-        self.classifier = nn.Linear(s.width, classes) if s.ce_weight else None
-
-    def forward(
-        self, student: Tensor, teacher: Tensor | None, patches: Tensor | None, labels: Tensor,
-        temperature: float,
-    ) -> dict[str, Tensor]:
-        """The unweighted losses, and measures of their health.
-
-        `student` (B, V, D) and `teacher` (B, 2, D) are [cls] tokens; `patches` is F_p, (B, 2, D).
-        """
-        s, terms = self.settings, {}
-        released = s.surrogate_loss == "released"
-        logits = self.head(student)
-        if teacher is not None:
-            # Centring keeps one output from taking every image; a temperature below the
-            # student's keeps the outputs from going flat. DINO lives between the two.
-            self.seen.append(self.teacher_head(teacher))
-            target = ((self.seen[-1] - self.centre) / temperature).softmax(dim=-1)
-            terms["dino"] = dino_loss((logits / STUDENT_TEMPERATURE).log_softmax(dim=-1), target)
-            terms["teacher_entropy"] = entropy(target)
-            # In either collapse, an image's output says nothing about the image, and this is 0.
-            terms["teacher_information"] = entropy(target.mean(dim=(0, 1))) - terms["teacher_entropy"]
-        # Global views only: a local one may miss the object. The paper's P_s has the student's temperature.
-        attributes = {"class": logits[:, :2] / (s.surrogate_temperature if released else STUDENT_TEMPERATURE),
-                      "patch": patches}
-        for name, z in self.surrogates.items():
-            image = attributes[name]
-            assert image is not None
-            terms[name] = surrogate_loss(image, F.embedding(labels, z), released)  # Eq. 5, Eq. 7
-            at_first = s.surrogate_std if name == "class" else 1
-            terms[f"{name}_spread"] = z.detach().std(dim=0).mean() / at_first  # between classes; starts at 1
-        if self.classifier is not None:
-            scores = self.classifier(student[:, :2]).flatten(0, 1)
-            terms["ce"] = F.cross_entropy(scores, labels.repeat_interleave(2))
-        return terms
-
-    def move_centre(self) -> None:
-        """Move the centre towards the teacher's mean output over all of a step's images."""
-        if self.seen:
-            mean = torch.cat(self.seen).mean(dim=(0, 1))
-            if dist.is_available() and dist.is_initialized():
-                dist.all_reduce(mean)
-                mean /= dist.get_world_size()
-            self.centre.lerp_(mean, 1 - CENTRE_MOMENTUM)
-            self.seen.clear()
-
-
-# ---- 4. The cascade --------------------------------------------------------------------------------
+# ---- 3. The cascade --------------------------------------------------------------------------------
 
 
 class Flow(NamedTuple):
@@ -399,25 +374,20 @@ class Cascade(nn.Module):
 
     def __init__(self, settings: Settings, stages: int = 3) -> None:
         super().__init__()
-        self.settings, self.image_size, self.test_crop = settings, settings.view_size(), settings.test_crop
+        self.settings = settings
+        self.image_size = settings.view_size()
+        self.test_crop = settings.test_crop
         depths = [settings.depth, settings.stage2_depth, settings.stage2_depth]
-        self.sets = nn.ModuleList(ViT(settings, depths[i], stage=i + 1) for i in range(stages))
+        self.sets = nn.ModuleList(ViT(settings, depths[i], stage=i + 1) for i in range(stages))  # the paper's word
 
-    def pool(self, encoded: Encoded, flow: Flow) -> Flow:
-        """§3.4: halve the patch tokens (rounding up). The [cls] token passes through (§4.2)."""
-        s, cls, patches = self.settings, encoded.tokens[:, :1], encoded.tokens[:, 1:]
-        height, width = (flow.x.shape[2] // s.patch, flow.x.shape[3] // s.patch) if flow.x.ndim == 4 else flow.grid
-        if s.pooling == "grid":
-            patches, labels, grid = spectral.grid_pool(patches, height, width)
-            return Flow(torch.cat([cls, patches], dim=1), grid=grid, labels=labels)
-        released = s.pooling == "released"  # which sums the heads' logits, where we average them
-        patches, labels, adjacency = spectral.spectral_pool(
-            patches,
-            encoded.patch_logits().div_(1 if released else s.heads),
-            spectral.grid_adjacency(height, width, cls.device) if flow.adjacency is None else flow.adjacency,
-            k=math.ceil(patches.shape[1] / 2), solver=s.solver, released=released,
-        )
-        return Flow(torch.cat([cls, patches], dim=1), adjacency=adjacency, labels=labels)
+    def forward(self, images: Tensor) -> Tensor:
+        """Normalised images (B, 3, H, W) to the last transformer's [cls] token, (B, D)."""
+        return self.stages(images)[:, -1]
+
+    def stages(self, images: Tensor) -> Tensor:
+        """Normalised images (B, 3, H, W) to every transformer's [cls] token, (B, stages, D)."""
+        outputs, _ = self.run(Flow(images), 0, len(self.sets))
+        return torch.stack([encoded.tokens[:, 0] for encoded in outputs], dim=1)
 
     def run(self, flow: Flow, start: int, stop: int, patches: bool = False) -> tuple[list[Encoded], Flow]:
         """Pass `flow` through transformers `start` to `stop` - 1: their outputs, and what flows on.
@@ -426,28 +396,58 @@ class Cascade(nn.Module):
         """
         outputs = []
         for index in range(start, stop):
-            last = index == len(self.sets) - 1
-            outputs.append(self.sets[index](flow.x, cls_only=last and not patches))
-            if not last:
-                flow = self.pool(outputs[-1], flow)
+            is_last = index == len(self.sets) - 1
+            encoded = self.sets[index](flow.x, cls_only=is_last and not patches)
+            outputs.append(encoded)
+            if not is_last:
+                flow = self.pool(encoded, flow)
         return outputs, flow
 
-    def stages(self, images: Tensor) -> Tensor:
-        """Normalised images (B, 3, H, W) to every transformer's [cls] token, (B, stages, D)."""
-        outputs, _ = self.run(Flow(images), 0, len(self.sets))
-        return torch.stack([encoded.tokens[:, 0] for encoded in outputs], dim=1)
+    def pool(self, encoded: Encoded, flow: Flow) -> Flow:
+        """§3.4: halve the patch tokens (rounding up). The [cls] token passes through (§4.2)."""
+        s = self.settings
+        cls, patches = encoded.tokens[:, :1], encoded.tokens[:, 1:]
+        height, width = flow.grid
+        if flow.x.ndim == 4:  # the transformer read images
+            height, width = flow.x.shape[2] // s.patch, flow.x.shape[3] // s.patch
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Normalised images (B, 3, H, W) to the last transformer's [cls] token, (B, D)."""
-        return self.stages(images)[:, -1]
+        if s.pooling == "grid":
+            patches, labels, grid = spectral.grid_pool(patches, height, width)
+            return Flow(torch.cat([cls, patches], dim=1), grid=grid, labels=labels)
+
+        # Eq. 8's two inputs: the last block's attention, and which tokens touch.
+        logits = encoded.patch_logits()
+        if s.pooling != "released":  # that code sums over the heads, where we take their mean
+            logits /= s.heads
+        adjacency = flow.adjacency
+        if adjacency is None:
+            adjacency = spectral.grid_adjacency(height, width, cls.device)
+
+        patches, labels, adjacency = self._algorithm_1(patches, logits, adjacency)
+        return Flow(torch.cat([cls, patches], dim=1), adjacency=adjacency, labels=labels)
+
+    def _algorithm_1(self, patches: Tensor, logits: Tensor, adjacency: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        s = self.settings
+        options: dict[str, Any] = dict(
+            k=math.ceil(patches.shape[1] / 2),
+            solver=s.solver,
+            released=s.pooling == "released",
+            power=2 if s.seeding == "kmeans++" else math.inf,
+        )
+        if s.seeding == "farthest" or self.training:
+            return spectral.spectral_pool(patches, logits, adjacency, **options)
+
+        # k-means++ is random, and a test image's feature must not depend on its place in a batch.
+        # So pool the images one by one, each with the same random numbers.
+        results = []
+        for image in zip(patches[:, None], logits[:, None], adjacency.expand_as(logits), strict=True):
+            generator = torch.Generator(patches.device).manual_seed(0)
+            results.append(spectral.spectral_pool(*image, **options, generator=generator))
+        pooled, labels, joined = zip(*results, strict=True)
+        return torch.cat(pooled), torch.cat(labels), torch.cat(joined)
 
 
-# ---- 5. The two training stages --------------------------------------------------------------------
-
-
-def cosine(start: float, end: float, progress: float) -> float:
-    """Half a cosine wave from `start` to `end`, as `progress` goes from 0 to 1."""
-    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+# ---- 4. The two stages -----------------------------------------------------------------------------
 
 
 class Phase(nn.Module):
@@ -463,130 +463,333 @@ class Phase(nn.Module):
         super().__init__()
         s = self.settings = settings
         self.frozen = int(name[-1]) - 1  # how many transformers are already trained
+
         self.student = make_model(name, s)
-        self.student.load_state_dict(self.student.state_dict() | (start or {}))
-        # The teacher starts as the student, and shares its frozen transformers.
+        if start:  # the transformers that `start` lacks stay random
+            self.student.load_state_dict({**self.student.state_dict(), **start})
         frozen = self.student.sets[: self.frozen].requires_grad_(False)
-        self.teacher = copy.deepcopy(self.student, memo={id(vit): vit for vit in frozen}).requires_grad_(False)
+
+        # The teacher starts as a copy of the student. `memo` makes it share the frozen transformers.
+        self.teacher = copy.deepcopy(self.student, memo={id(vit): vit for vit in frozen})
+        self.teacher.requires_grad_(False)
+
         trained = range(self.frozen, len(self.student.sets))
         self.objectives = nn.ModuleList(Objective(s, classes, first=index == 0) for index in trained)
 
-        epochs, schedule, warmup, batch_size, self.lr = (
-            (s.stage2_epochs, s.stage2_schedule, s.stage2_warmup_epochs, s.stage2_batch_size, s.stage2_lr)
-            if self.frozen else (s.epochs, 0, s.warmup_epochs, s.batch_size, s.lr)
-        )
+        if self.frozen:  # stage 2 runs only the start of a longer schedule
+            epochs, schedule, warmup = s.stage2_epochs, s.stage2_schedule, s.stage2_warmup_epochs
+            batch_size, self.lr = s.stage2_batch_size, s.stage2_lr
+        else:
+            epochs, schedule, warmup = s.epochs, 0, s.warmup_epochs
+            batch_size, self.lr = s.batch_size, s.lr
         self.epoch_steps = max(images // batch_size, 1)
         self.steps = math.ceil(epochs * self.epoch_steps)
         self.schedule_steps = max(self.steps, schedule * self.epoch_steps)
         self.warmup_steps = min(warmup * self.epoch_steps, self.schedule_steps / 2)
         self.train()
 
-    def train(self, mode: bool = True) -> "Phase":
-        """The teacher and the frozen transformers never drop paths."""
-        super().train(mode)
-        self.teacher.eval()
-        return self
-
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Compile the blocks alone: they are alike, so it is quick, and pooling stays outside."""
-        for module in self.modules():
-            if isinstance(module, Block):
-                module.compile(*args, **kwargs)
-
-    def loss_weights(self, epoch: float) -> dict[str, float]:
-        """The weights of Eq. 9 and Eq. 10."""
-        s = self.settings
-        alpha, beta = s.class_weight, s.patch_weight
-        if s.surrogate_loss == "released":  # scaled up, and the patch loss ends at epoch 250
-            alpha, beta = alpha * (30 if self.frozen else 16), beta * 16 * (epoch < 250)
-        return {"dino": s.dino_weight, "class": alpha, "patch": beta, "ce": s.ce_weight}
-
     def forward(self, views: list[Tensor], labels: Tensor, step: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """Global views (B, 2, 3, H, W), local ones if any, and labels (B,) to the loss and its terms."""
-        s, epoch, batch = self.settings, step / self.epoch_steps, len(labels)
-        trained = self.frozen, len(self.student.sets)
-        with torch.no_grad():
-            # The frozen transformers and their pooling run once, for student and teacher alike.
-            flows = [self.student.run(Flow(view.flatten(0, 1)), 0, self.frozen)[1] for view in views]
-            teacher = self.teacher.run(flows[0], *trained)[0] if s.dino_weight else None
-        use_patches = s.patch_weight > 0 and not self.frozen  # Eq. 10 has no patch loss
-        student = [self.student.run(flow, *trained, use_patches and flow is flows[0])[0] for flow in flows]
-        patches = patch_feature(student[0][0]).float().unflatten(0, (batch, 2)) if use_patches else None
+        """Eq. 9 or 10, and its terms, from global views (B, 2, 3, H, W), local ones if any, and labels (B,)."""
+        s = self.settings
+        batch = len(labels)
+        epoch = step / self.epoch_steps
+        start, stop = self.frozen, len(self.student.sets)  # the transformers in training
+        with_patches = s.patch_weight > 0 and not self.frozen  # Eq. 10 has no patch loss
 
-        def cls(encoded: Encoded) -> Tensor:
+        # The frozen transformers and their pooling run once, for student and teacher alike.
+        with torch.no_grad():
+            flows = [self.student.run(Flow(view.flatten(0, 1)), 0, start)[1] for view in views]
+        global_views, *local_views = flows
+
+        # The teacher sees the global views, and gets no gradient. Each run gives a list, with an
+        # output for each transformer in training.
+        teacher = None
+        if s.dino_weight:
+            with torch.no_grad():
+                teacher, _ = self.teacher.run(global_views, start, stop)
+
+        # The student sees every view. The two sizes cannot share a batch.
+        student_global, _ = self.student.run(global_views, start, stop, with_patches)
+        student_local = [self.student.run(flow, start, stop)[0] for flow in local_views]
+
+        patches = None
+        if with_patches:
+            patches = patch_feature(student_global[0]).float().unflatten(0, (batch, 2))  # Eq. 6
+
+        def cls_tokens(encoded: Encoded) -> Tensor:
             return encoded.tokens[:, 0].float().unflatten(0, (batch, -1))  # (B, views, D)
 
+        # The teacher starts sharp, which keeps the first epochs stable, and softens over 30 of them.
         cold, warm = s.teacher_temperature
-        temperature, weights = cold + (warm - cold) * min(epoch / 30, 1), self.loss_weights(epoch)
-        losses, log = [], dict[str, Tensor]()
-        with torch.autocast(labels.device.type, enabled=False):  # heads and losses in float32
-            for i, objective in enumerate(self.objectives):
-                tokens = torch.cat([cls(outputs[i]) for outputs in student], dim=1)
-                terms = objective(tokens, cls(teacher[i]) if teacher else None, patches, labels, temperature)
-                losses += [weights[name] * terms[name] for name in weights if name in terms]  # Eq. 9, 10
-                log |= {f"{name}{self.frozen + i + 1}": term.detach() for name, term in terms.items()}
+        temperature = cold + (warm - cold) * min(epoch / 30, 1)
+
+        # Each transformer has heads and surrogates of its own, in float32, and their losses add up.
+        weights = self.loss_weights(epoch)
+        losses = []
+        log = {}
+        for i, objective in enumerate(self.objectives):
+            student_cls = torch.cat([cls_tokens(run[i]) for run in (student_global, *student_local)], dim=1)
+            teacher_cls = cls_tokens(teacher[i]) if teacher else None
+            with torch.autocast(labels.device.type, enabled=False):
+                terms = objective(student_cls, teacher_cls, patches, labels, temperature)
+            for name, term in terms.items():
+                log[f"{name}{start + i + 1}"] = term.detach()
+                if name in weights:  # the others are only watched
+                    losses.append(weights[name] * term)
         return torch.stack(losses).sum(), log
 
+    def loss_weights(self, epoch: float) -> dict[str, float]:
+        """Eq. 9 is DINO + α class + β patch. Eq. 10, for the later transformers, is DINO + α class."""
+        s = self.settings
+        alpha, beta = s.class_weight, s.patch_weight
+        # The paper prints α = 1 and β = 0.1. Its code scales both, so stage 1 really uses 16 and 1.6.
+        # In stage 2 it sums the class loss over the 30 images on one GPU, where we take the mean.
+        if s.surrogate_loss == "released":
+            alpha *= 30 if self.frozen else 16
+            beta *= 16
+            if epoch >= 250:  # that code also ends the patch loss here
+                beta = 0.0
+        return {"dino": s.dino_weight, "class": alpha, "patch": beta, "ce": s.ce_weight}
+
     def make_optimizer(self) -> torch.optim.Optimizer:
-        """Eq. 3 and 4 by AdamW, in three groups: weights; biases and norms; surrogates."""
-        groups: list[list[Tensor]] = [[], [], []]
+        """Eq. 3 and 4 by AdamW. `update` gives each of the three groups its rate and decay."""
+        weights, biases, surrogates = [], [], []
         for name, parameter in self.named_parameters():
-            if parameter.requires_grad:
-                groups[2 if "surrogates" in name else 1 if parameter.ndim == 1 else 0].append(parameter)
-        return torch.optim.AdamW([{"params": group} for group in groups], fused=True)
+            if not parameter.requires_grad:
+                continue
+            if "surrogates" in name:
+                surrogates.append(parameter)
+            elif parameter.ndim == 1:  # biases and norms
+                biases.append(parameter)
+            else:
+                weights.append(parameter)
+        return torch.optim.AdamW([{"params": weights}, {"params": biases}, {"params": surrogates}], fused=True)
 
     @torch.no_grad()
     def update(
         self, optimizer: torch.optim.Optimizer, step: int, take_step: Callable[[], object] | None = None
     ) -> None:
-        """After `backward`: schedules, clipping, a step (by `take_step` if given), then the teacher."""
-        s, progress, warmup = self.settings, step / self.schedule_steps, self.warmup_steps
-        if step < warmup:
-            lr = self.lr * min((step + 1) / warmup, 1)
+        """After `backward`: set the rates, clip, step (by `take_step` if given), then move the teacher."""
+        s = self.settings
+        progress = step / self.schedule_steps
+        objectives = [module for module in self.objectives if isinstance(module, Objective)]
+
+        # 1. DINO's schedules: the rate warms up and then falls, while the weight decay rises.
+        if step < self.warmup_steps:
+            lr = self.lr * min((step + 1) / self.warmup_steps, 1)
         else:
-            lr = cosine(self.lr, min(1e-6, self.lr), (step - warmup) / (self.schedule_steps - warmup))
+            since_warmup = (step - self.warmup_steps) / (self.schedule_steps - self.warmup_steps)
+            lr = cosine(self.lr, min(1e-6, self.lr), since_warmup)
         decay = cosine(*s.weight_decay, progress)
         weights, biases, surrogates = optimizer.param_groups
         weights.update(lr=lr, weight_decay=decay)  # γ1 of Eq. 3
         biases.update(lr=lr, weight_decay=0.0)
         surrogates.update(lr=lr * s.surrogate_lr, weight_decay=decay * s.surrogate_decay)  # γ2 of Eq. 4
 
-        objectives = [module for module in self.objectives if isinstance(module, Objective)]
-        if step < self.epoch_steps:  # DINO holds the head's last layer still for an epoch
+        # 2. The attributes stand still for the first epoch, while the features are still noise.
+        if step < self.epoch_steps:
             for objective in objectives:
                 objective.head.last_layer.weight.grad = None
-        # Each parameter's gradient is clipped to length 3 on its own; the surrogates' are not.
-        grads = [p.grad for p in weights["params"] + biases["params"] if p.grad is not None]
-        torch._foreach_mul_(grads, (3 / (torch.stack(torch._foreach_norm(grads)) + 1e-6)).clamp(max=1).unbind())
+
+        # 3. Clip each gradient to length 3 on its own, except the surrogates'. (A `_foreach`
+        # function does the same to each tensor of a list, in one call.)
+        gradients = [p.grad for p in weights["params"] + biases["params"] if p.grad is not None]
+        lengths = torch.stack(torch._foreach_norm(gradients))
+        shrink = (3 / (lengths + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(gradients, shrink.unbind())
+
+        # 4. Eq. 3 and 4.
         (take_step or optimizer.step)()
 
-        # §3.2: the teacher is a moving average of the student.
-        pairs: list[tuple[nn.Module, nn.Module]] = [(o.teacher_head, o.head) for o in objectives]
-        pairs.append((self.teacher.sets[self.frozen :], self.student.sets[self.frozen :]))
-        for teacher, student in pairs:
-            share = 1 - cosine(s.teacher_momentum, 1, progress)
-            torch._foreach_lerp_([*teacher.parameters()], [*student.parameters()], share)
+        # 5. The teacher moves a little towards the student, and ever less (§3.2).
+        share = 1 - cosine(s.teacher_momentum, 1, progress)
+        _move_towards(self.teacher.sets[self.frozen :], self.student.sets[self.frozen :], share)
         for objective in objectives:
+            _move_towards(objective.teacher_head, objective.head, share)
             objective.move_centre()
+
+    def diagnose(self, terms: dict[str, float], step: int) -> list[str]:
+        """Warnings about failures that look like success, from the logged terms."""
+        # Healthy surrogates also draw together in the end, so only an early fall counts. Simulated,
+        # the published run's spread is 0.29 at epoch 20 (step 6,000), and a failed run's is 0.13.
+        early = step <= min(6000, 20 * self.epoch_steps)
+        settled = step > max(self.warmup_steps, self.steps / 4)
+        warnings = []
+        for name, value in terms.items():
+            if name.startswith("class_spread") and early and value < 0.2:
+                warnings.append(
+                    "the classes' surrogates have drifted together early, so labels teach little: "
+                    "lower --surrogate-lr and --surrogate-decay"
+                )
+            if name.startswith("teacher_information") and settled and value < 0.01:
+                warnings.append(
+                    "the teacher has collapsed and gives every image the same output: "
+                    "lower --teacher-temperature or --lr"
+                )
+        return warnings
+
+    def measure(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Scores on held-out images of the base classes. This method holds none out."""
+        return {}
 
     def export(self) -> dict[str, Cascade]:
         """The models from images to features. The paper evaluates the student."""
         return {"model": self.student, "teacher": self.teacher}
 
-    def diagnose(self, terms: dict[str, float], step: int) -> list[str]:
-        """Warnings about failures that look like success, from the logged terms."""
-        found = []
-        for name, value in terms.items():
-            if "spread" in name and value < 0.2:
-                found.append("the classes' surrogates have drifted together, so labels teach little: "
-                             "lower --surrogate-lr and --surrogate-decay")
-            if "information" in name and value < 0.01 and step > max(self.warmup_steps, self.steps / 4):
-                found.append("the teacher has collapsed and gives every image the same output: "
-                             "lower --teacher-temperature or --lr")
-        return found
+    def train(self, mode: bool = True) -> Phase:
+        """The teacher, and the frozen transformers that it shares, never drop paths."""
+        super().train(mode)
+        self.teacher.eval()
+        return self
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile the blocks alone: they are alike, so it is quick, and pooling stays outside."""
+        # A block is compiled for each size of view, with and without gradients and drop path: about
+        # 20 variants. Past its limit of 8, PyTorch would run the rest uncompiled.
+        config = torch._dynamo.config
+        config.cache_size_limit = max(config.cache_size_limit, 64)
+        for module in self.modules():
+            if isinstance(module, Block):
+                module.compile(*args, **kwargs)
 
 
-# `train.py` and `evaluate.py` know a method by the four names below, and `dcap.py` has the same.
+def cosine(start: float, end: float, progress: float) -> float:
+    """Half a cosine wave from `start` to `end`, as `progress` goes from 0 to 1."""
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _move_towards(teacher: nn.Module, student: nn.Module, share: float) -> None:
+    """teacher += share * (student - teacher), for every parameter."""
+    torch._foreach_lerp_(list(teacher.parameters()), list(student.parameters()), share)
+
+
+# ---- 5. Settings -----------------------------------------------------------------------------------
+# The defaults are the paper's. Each setting is a flag of `train.py hct`; its source is in brackets.
+
+
+def _setting(default: Any, meaning: str, kw_only: bool = False) -> Any:
+    return field(default=default, metadata={"help": meaning}, kw_only=kw_only)
+
+
+@dataclass(frozen=True)
+class FirstSettings:
+    """The model, the views, the losses, and stage 1"""
+
+    patch: int = _setting(8, "side of a patch in pixels (§4.2: ViT-S/8)")
+    width: int = _setting(384, "features of a token (ViT-S; ViT-Ti has 192)")
+    depth: int = _setting(12, "blocks of the first transformer (ViT-S)")
+    heads: int = _setting(6, "attention heads (ViT-S; ViT-Ti has 3)")
+    position_grid: int = _setting(0, "side of the position embedding; 0 fits a global view (DINO)")
+    position_start: Literal["noise", "waves"] = _setting("noise", "its first values; waves speed short runs (DINO)")
+    drop_path: float = _setting(0.1, "chance that the student skips a branch of its last block (DINO)")
+    head_hidden: int = _setting(2048, "width of the projection head's MLP; 0: a linear layer instead (DINO)")
+    head_bottleneck: int = _setting(256, "its output (DINO)")
+    head_out: int = _setting(8192, "D', the number of attributes (§3.3)")
+
+    image_size: int = _setting(224, "side of a global view, rounded to whole patches (§4.2)")
+    local_scale: float = _setting(3 / 7, "side of a local view as a share of that (§4.2: 96 px)")
+    local_views: int = _setting(8, "m, local views of each image (§4.2)")
+    global_area: tuple[float, float] = _setting((0.4, 1.0), "share of the image in a global view (DINO)")
+    local_area: tuple[float, float] = _setting((0.05, 0.4), "and in a local view (DINO)")
+    colour: float = _setting(1.0, "scales the chances of jitter, grey, blur and solarising (DINO)")
+    test_crop: float = _setting(0.875, "share of the shorter side that evaluation sees (released: 224/256)")
+
+    dino_weight: float = _setting(1.0, "weight of Eq. 1; 0 with --ce-weight 1 is a plain supervised ViT")
+    class_weight: float = _setting(1.0, "α, weight of the class surrogate loss, before the released scale (Eq. 9, 10)")
+    patch_weight: float = _setting(0.1, "β, weight of the patch surrogate loss, before the released scale (Eq. 9)")
+    ce_weight: float = _setting(0.0, 'weight of cross-entropy on the [cls] token (1 in Table 6\'s "CE")')
+    surrogate_loss: Literal["released", "paper"] = _setting("released", "which reading of Eq. 5 and 7")
+    surrogate_temperature: float = _setting(1.0, "of the head's output in the released Eq. 5 (released: none)")
+    surrogate_std: float = _setting(1.0, "of the class surrogates at first; large ones are sharp targets (released)")
+    surrogate_lr: float = _setting(1.0, "γ2 / γ1, the surrogates' rate over the weights' (Eq. 4; released)")
+    surrogate_decay: float = _setting(1.0, "their weight decay over the weights' (released)")
+
+    teacher_momentum: float = _setting(0.996, "of the teacher's moving average, rising to 1 (DINO)")
+    teacher_temperature: tuple[float, float] = _setting((0.04, 0.07), "at first and after 30 epochs (DINO)")
+    weight_decay: tuple[float, float] = _setting((0.04, 0.4), "at the start and the end (DINO)")
+    epochs: float = _setting(400, "length of stage 1 (Table 5)")
+    warmup_epochs: float = _setting(40, "of the learning rate; at most half the schedule (released)")
+    batch_size: int = _setting(128, "images a step, over all processes (released)")
+    lr: float = _setting(2e-3, "γ1, AdamW's peak learning rate (released)")
+
+    def view_size(self, scale: float = 1.0) -> int:
+        """The side of a view in pixels: `scale` of the image size, to the nearest whole patch."""
+        return round(self.image_size * scale / self.patch) * self.patch
+
+
+@dataclass(frozen=True)
+class Settings(FirstSettings):
+    """Stage 2: the pooling, and the second and third transformers"""
+
+    pooling: Literal["spectral", "released", "grid"] = _setting("spectral", "Eq. 8, ours or released; or a grid")
+    solver: Literal["eigh", "filter"] = _setting("eigh", "exact eigenvectors (Algorithm 1), or a faster approximation")
+    seeding: Literal["farthest", "kmeans++"] = _setting(
+        "farthest", "each new centre is the farthest point (released), or drawn at random (Algorithm 1)", kw_only=True
+    )
+    one_by_one: bool = _setting(False, "train the second transformer, then the third (Table 10)")
+    stage2_depth: int = _setting(12, "blocks of each later transformer (Table 4: ViT-S)")
+    stage2_epochs: float = _setting(2, "length of stage 2 (Table 5)")
+    stage2_schedule: float = _setting(50, "epochs of the schedules whose start it runs; 0: all (our guess)")
+    stage2_warmup_epochs: float = _setting(10, "of the learning rate; at most half the schedule (released)")
+    stage2_batch_size: int = _setting(240, "images a step, over all processes (released)")
+    stage2_lr: float = _setting(2e-4, "AdamW's peak learning rate (released)")
+
+    def __post_init__(self) -> None:
+        """Refuse what cannot be trained, before any work is done."""
+        positive = "patch width depth heads head_bottleneck head_out test_crop epochs batch_size lr "
+        positive += "surrogate_temperature surrogate_std stage2_depth stage2_epochs stage2_batch_size stage2_lr"
+        for name in positive.split():
+            _require(getattr(self, name) > 0, f"--{name.replace('_', '-')} must be above 0")
+        smallest_view = self.view_size(self.local_scale if self.local_views else 1)
+        _require(self.width % self.heads == 0, "--width must be a multiple of --heads")
+        _require(smallest_view >= 2 * self.patch, "views need 2 x 2 patches: raise --image-size or lower --patch")
+        _require(self.drop_path < 1, "--drop-path must be below 1")
+        _require(max(self.colour, self.local_scale) <= 1, "--colour and --local-scale are at most 1")
+        _require(max(self.test_crop, self.teacher_momentum) <= 1, "--test-crop and --teacher-momentum are at most 1")
+        _require(min(self.teacher_temperature) > 0, "--teacher-temperature must be above 0")
+        _require(0 < self.global_area[0] <= self.global_area[1] <= 1, "--global-area must rise within 0 to 1")
+        _require(0 < self.local_area[0] <= self.local_area[1] <= 1, "--local-area must rise within 0 to 1")
+        _require(
+            self.dino_weight + self.class_weight + self.ce_weight > 0,
+            "one of --dino-weight, --class-weight and --ce-weight must be above 0",
+        )
+        _require(self.pooling != "released" or self.solver == "eigh", "--pooling released needs --solver eigh")
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise spectral.Refusal(message)
+
+
+# The authors' code never averages the surrogates' gradients, so their run on 8 GPUs had eight copies,
+# each moved by an eighth of the images. One shared copy at their rate draws together much sooner, as
+# fast as in a run of their code that scored 63% and not 71%. In a simulation, this slower rate
+# follows the published drift, with the same rate × decay. It has not been run at full scale.
+PAPER: dict[str, Any] = dict(surrogate_lr=0.6, surrogate_decay=1.67)
+
+# Chosen on CIFAR-FS's validation classes. With minutes to spend, labels must teach fast.
+SMALL: dict[str, Any] = {
+    # A tiny transformer, with a linear head.
+    **dict(image_size=32, patch=8, width=96, depth=4, heads=3, position_start="waves", drop_path=0.0),
+    **dict(head_hidden=0, head_bottleneck=96, head_out=1024, teacher_momentum=0.99),
+    # Few and mild views.
+    **dict(local_scale=0.5, local_views=0, global_area=(0.6, 1.0), colour=0.25, test_crop=1.0),
+    # Surrogates that are sharp, heavy and slow: at the weights' own rate they drift together.
+    **dict(class_weight=2.0, surrogate_temperature=0.1, surrogate_std=20.0, surrogate_lr=0.03, surrogate_decay=0.0),
+    **dict(epochs=14, warmup_epochs=0.5, batch_size=64, lr=1.5e-3),
+    **dict(stage2_depth=1, stage2_epochs=0.5, stage2_schedule=0, stage2_warmup_epochs=0.05),
+    **dict(stage2_batch_size=64, stage2_lr=1e-3),
+}
+
+# ---- 6. What `train.py` asks of a method -----------------------------------------------------------
+# `harness/methods.py` describes these names. None of them is needed to use the classes above.
+
+PRESETS = {"paper": PAPER, "small": SMALL}
+DEMO: dict[str, Any] = dict(epochs=6)
+PHASES = ("stage1", "stage2")
+TEST_TASKS = 10_000  # §4.2
+TEST_ALL_QUERIES = True  # §4.2: every other image of a class is a query
+CLASS_WEIGHTS: tuple[str, ...] = ()  # the surrogates are no part of the exported model
 
 
 def phase_names(settings: Settings, shots: tuple[int, ...]) -> list[str]:
@@ -594,10 +797,23 @@ def phase_names(settings: Settings, shots: tuple[int, ...]) -> list[str]:
     return ["stage1", "stage2", "stage3"] if settings.one_by_one else ["stage1", "stage2"]
 
 
+def parent(name: str, settings: Settings) -> str | None:
+    """The phase that the phase `name` starts from."""
+    return {"stage2": "stage1", "stage3": "stage2"}.get(name)
+
+
+def serving_order(names: Collection[str], shot: int) -> list[str]:
+    """Those of `names` that are this method's phases, the one to evaluate first."""
+    return [name for name in ("stage3", "stage2", "stage1") if name in names]
+
+
 def feed(name: str, s: Settings) -> dict[str, Any]:
     """The batches that the phase `name` needs: §4.2's multi-crop, as the arguments of `data.View`."""
-    c, scale = s.colour, s.image_size / 224  # DINO's blur is in pixels of a 224 px view
+    c = s.colour
+    scale = s.image_size / 224  # DINO's blur is in pixels of a 224 px view
     common = dict(jitter=0.8 * c, grey=0.2 * c, sigma=(0.1 * scale, 2 * scale))
+
+    # The first global view is always blurred. The second seldom is, and it alone may be solarised.
     views = [dict(common, size=s.view_size(), count=2, area=s.global_area, blur=(c, 0.1 * c), solarise=(0, 0.2 * c))]
     if s.local_views and s.dino_weight:  # only Eq. 1 reads the local views
         size = s.view_size(s.local_scale)
@@ -607,7 +823,36 @@ def feed(name: str, s: Settings) -> dict[str, Any]:
 
 def make_model(name: str, settings: Settings, classes: int = 0) -> Cascade:
     """The model that the phase `name` exports, with random weights."""
-    return Cascade(settings, {"stage1": 1, "stage2": 2 if settings.one_by_one else 3, "stage3": 3}[name])
+    stages = {"stage1": 1, "stage2": 2 if settings.one_by_one else 3, "stage3": 3}
+    return Cascade(settings, stages[name])
 
 
 make_phase = Phase
+
+
+def architecture(s: Settings) -> dict[str, Any]:
+    """The settings that a first transformer's weights fix, and that `--init` therefore takes from them."""
+    grid = s.position_grid or s.view_size() // s.patch
+    return dict(patch=s.patch, width=s.width, depth=s.depth, heads=s.heads, position_grid=grid)
+
+
+def unused(s: Settings, first_trained: bool) -> dict[str, str]:
+    """Why settings have no effect, given the others and whether the run trains stage 1 itself."""
+    reasons = {}
+    if not first_trained:
+        reasons["epochs warmup_epochs batch_size lr patch_weight position_start"] = "stage 1 is not trained"
+    if not s.local_views:
+        reasons["local_scale local_area"] = "--local-views is 0"
+    if not s.dino_weight:
+        reasons["local_views local_scale local_area teacher_temperature"] = "--dino-weight is 0"
+    if not s.class_weight:
+        reasons["surrogate_temperature surrogate_std"] = "--class-weight is 0"
+    if not s.class_weight and not s.patch_weight:
+        reasons["surrogate_loss surrogate_lr surrogate_decay"] = "there is no surrogate loss"
+    if not s.class_weight and not s.dino_weight:
+        reasons["head_hidden head_bottleneck head_out"] = "no loss reads the head"
+    if s.surrogate_loss == "paper":
+        reasons["surrogate_temperature"] = "--surrogate-loss is paper"
+    if s.pooling == "grid":
+        reasons["solver seeding"] = "--pooling is grid"
+    return {name: reason for names, reason in reasons.items() for name in names.split()}

@@ -46,6 +46,7 @@ import evaluate
 import hct
 import spectral
 import train
+from harness import checkpoints, cli, processes
 from tools import baselines, convert, figures, import_vit, reproduce
 
 ROOT = Path(__file__).parent
@@ -827,7 +828,7 @@ class TestData:
             (b"filename,label\na.png,cat\na.png,dog", "two classes"),
             (b"filename,label\na.png,Eel", "in both"),
             ("filename,label".encode("utf-16"), "UTF-8"),
-            (b"filename,label\na.png,fox,red", "line 2"),
+            (b"filename,label\na.png,fox,red\nc.png,cat", "line 2 has more cells"),
             (b"filename,label\nb.png,cat", "b.png in two splits"),
             pytest.param(b"filename,label\na.png," + 200_000 * b"x", "line 2 is longer than 100,000", id="long"),
         ],
@@ -1150,9 +1151,8 @@ class TestEvaluate:
         shutil.copytree(tiny, tmp_path / "data")
         next((tmp_path / "data/test").glob("*/00.png")).unlink()
         evaluate.main([str(runs / "dcap"), "--data", str(tmp_path / "data"), "--queries", "all"])
-        assert (
-            capsys.readouterr().err == "note: the classes differ in size; each weighs the same in a task's accuracy\n"
-        )
+        sizes, copy = capsys.readouterr().err.splitlines()
+        assert "the classes differ in size" in sizes and "another copy of the images" in copy
 
     def test_bad_checkpoints_are_refused(self, runs, tmp_path):
         good, path = torch.load(runs / "hct/stage1-best.pt"), tmp_path / "x.pt"
@@ -1163,7 +1163,7 @@ class TestEvaluate:
         for content, message in (
             (good["model"], "no checkpoint of"),
             (Trap(tmp_path / "ran"), "no checkpoint of"),
-            (good | {"format": 2}, "format 2"),
+            (good | {"format": 3}, "format 3"),
             (good | {"model": {}}, "damaged"),
         ):
             torch.save(content, path)
@@ -1352,9 +1352,9 @@ class TestTrain:
         assert evaluate.read_checkpoint(evaluate.find_checkpoint(tmp_path))["step"] == 8
 
     def test_training_never_sees_held_out_or_test_images(self, tiny, tmp_path, monkeypatch):
-        trained, embedded, embed, fetch = set(), set(), evaluate.embed, data.Batches.__getitem__
+        trained, embedded, apply, fetch = set(), set(), evaluate.apply, data.Batches.__getitem__
         monkeypatch.setattr(
-            evaluate, "embed", lambda m, split, **k: embedded.update(split.paths) or embed(m, split, **k)
+            evaluate, "apply", lambda f, m, split, *a, **k: embedded.update(split.paths) or apply(f, m, split, *a, **k)
         )
         monkeypatch.setattr(
             data.Batches, "__getitem__", lambda b, i: trained.update(b.split.paths[b.indices(i)]) or fetch(b, i)
@@ -1575,7 +1575,7 @@ class TestTrain:
         train.main(argv(method, tiny, runs / method, "--report test --accumulate 2"))
         assert "±" in capsys.readouterr().out
         assert "--seed was 0 and is now 1" in refusal(train.main, argv(method, tiny, runs / method, "--seed 1"))
-        assert "--data was" in refusal(train.main, argv(method, "demo", runs / method))
+        assert "other data than the run's" in refusal(train.main, argv(method, "demo", runs / method))
         second = evaluate.METHODS[method].PHASES[1]
         assert f"--{second}-lr was" in refusal(
             train.main, argv(method, tiny, runs / method, f"--phase {second} --lr 0.5")
@@ -1842,13 +1842,14 @@ class TestTools:
 
 # ---- The project as a whole ------------------------------------------------------------------------
 
+COPIED_ALONE = ("spectral", "hct", "dcap", "data")
 IMPORTS = {
     "spectral": set(),
     "dcap": set(),
     "data": set(),
     "hct": {"spectral"},
-    "evaluate": {"data", "dcap", "hct"},
-    "train": {"data", "dcap", "hct", "evaluate"},
+    "evaluate": {"data", "harness"},
+    "train": {"data", "dcap", "hct", "evaluate", "harness"},
 }
 
 
@@ -1877,27 +1878,46 @@ class TestReleased:
             assert {key: now[key] for key in defaults} == defaults
 
     @methods
+    def test_format_1_resumes_as_it_did_with_its_data_elsewhere(self, method, tiny, tmp_path):
+        run = shutil.copytree(FIXTURES / "format-1" / method, tmp_path / "run")
+        flags = "--log-every 1 --precision float32 --device cpu"
+        rows = train.train([method, "--out", run, "--data", tiny, *flags.split()])
+        losses = [entry["loss"] for entry in checkpoints.read_log(run) if "loss" in entry]
+        assert losses == pytest.approx(self.expected[method]["losses"], rel=1e-4)
+        then, now = rows[0]["training"]["phases"][PHASES[method][1]]
+        assert (then["step"], then["precision"], now["step"], now["precision"]) == (0, None, 3, "float32")
+
+    @methods
     def test_format_1_evaluates_as_it_did(self, method, tiny, capsys):
         (row,) = scored(capsys, FIXTURES / "format-1" / method, "--data", tiny, "--tasks", 200)
         assert row["accuracy"] == pytest.approx(self.expected[method]["accuracy"], abs=0.1)
 
 
 class TestProject:
-    @cases("name", IMPORTS)
-    def test_the_import_graph(self, name):
+    def imports(self, path):
         found = set()
-        for node in ast.walk(ast.parse((ROOT / f"{name}.py").read_text(encoding="utf-8"))):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 found |= {(getattr(node, "module", None) or alias.name).split(".")[0] for alias in node.names}
-        assert found - sys.stdlib_module_names - {"torch", "numpy", "PIL"} == IMPORTS[name]
+        return found - sys.stdlib_module_names - {"torch", "numpy", "PIL"}
+
+    @cases("name", IMPORTS)
+    def test_the_import_graph(self, name):
+        assert self.imports(ROOT / f"{name}.py") == IMPORTS[name]
+
+    def test_the_harness_imports_neither_command(self):
+        files = list((ROOT / "harness").glob("*.py"))
+        assert set().union(*map(self.imports, files)) - {file.stem for file in files} == set(COPIED_ALONE)
 
     @cases("name", IMPORTS)
     def test_a_copied_file_runs_its_example_and_imports_quietly(self, name, tmp_path):
-        needed = {name} | IMPORTS[name] | ({"spectral"} if "hct" in IMPORTS[name] else set())
+        needed = {name} | IMPORTS[name] | (set(COPIED_ALONE) if "harness" in IMPORTS[name] else set())
         for folder in (tmp_path / "loose", tmp_path / "theirs"):
             folder.mkdir()
-            for file in needed:
+            for file in needed - {"harness"}:
                 shutil.copy(ROOT / f"{file}.py", folder)
+            if "harness" in needed:
+                shutil.copytree(ROOT / "harness", folder / "harness")
         python(
             "-I",
             "-c",

@@ -82,8 +82,7 @@ def compare(title: str, sides: dict[str, Side], device: torch.device, rounds: in
         pipe.send(False)
         remark = sorted(result[1:])[(rounds - 1) // 2][2]  # of the median round
         print(
-            f"| {title} | {name} | {1000 * seconds:,.0f} | {times[0] / seconds:.2f} | {result[-1][1]:.2f} "
-            f"| {remark} |",
+            f"| {title} | {name} | {1000 * seconds:,.0f} | {times[0] / seconds:.2f} | {result[-1][1]:.2f} | {remark} |",
             flush=True,
         )
         title = ""

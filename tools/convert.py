@@ -42,9 +42,9 @@ def find_files(source: Path) -> dict[str, dict[str, Path]]:
         if split := next((data.ALIASES[word] for word in re.split(r"[\W_]", stem) if word in data.ALIASES), None):
             role = "images" if "_images" in stem else "labels" if "_labels" in stem else "both"
             if (other := found.setdefault(split, {}).setdefault(role, path)) != path:
-                raise ValueError(f"both {other} and {path} could be the {split} split: keep one")
+                raise data.Refusal(f"both {other} and {path} could be the {split} split: keep one")
     if not found:
-        raise ValueError(f"{source} holds no pickled benchmark (see docs/data.md)")
+        raise data.Refusal(f"{source} holds no pickled benchmark (see docs/data.md)")
     return found
 
 
@@ -107,7 +107,7 @@ def write_split(files: dict[str, Path], split: str, out: Path) -> None:
                 raise TypeError(f"images of {image.dtype}, {image.shape}")
             Image.fromarray(image).save(out / folders[name] / f"{index:07}.png", compress_level=1)
     except (LookupError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(
+        raise data.Refusal(
             f"{' with '.join(map(str, files.values()))} is cut off, incomplete, or in no layout of "
             f"docs/data.md ({error})"
         ) from None
@@ -117,7 +117,7 @@ def write_split(files: dict[str, Path], split: str, out: Path) -> None:
 def convert(source: Path, out: Path) -> None:
     """Convert every split in the folder `source`. `out` appears whole, or not at all."""
     if out.exists() and any(out.iterdir()):
-        raise ValueError(f"{out} is not empty: choose another OUT")
+        raise data.Refusal(f"{out} is not empty: choose another OUT")
     splits, partial = find_files(source.parent if source.is_file() else source), out.with_name(f".{out.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:

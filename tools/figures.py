@@ -62,7 +62,7 @@ def learner_rows(model: dcap.Learner, pictures: Tensor, pretrained: list[Path]) 
         checkpoint = evaluate.read_checkpoint(path)
         other = evaluate.build_model(checkpoint)
         if not isinstance(other, dcap.Learner):
-            raise ValueError(f"--compare takes a run of DCAP, and {path} is none")
+            raise data.Refusal(f"--compare takes a run of DCAP, and {path} is none")
         unit = F.normalize(other.descriptors(images), dim=-1)
         rows[f"cosines, {checkpoint['settings']['pretraining']}\n({path.parent.name})"] = unit @ unit.mT
     return rows
@@ -146,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             import sklearn  # noqa: F401
             from matplotlib.figure import Figure
         except ImportError:
-            raise ValueError("this needs the figures extra: pip install matplotlib scikit-learn") from None
+            raise data.Refusal("this needs the figures extra: pip install matplotlib scikit-learn") from None
 
         checkpoint = evaluate.read_checkpoint(evaluate.find_checkpoint(args.run))
         model = evaluate.build_model(checkpoint, evaluate.last_stage(checkpoint))
@@ -157,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if split and not photos:
             photos = [split.image(index) for index in np.flatnonzero(split.places() == 0)[:6]]
         if not photos:
-            raise ValueError(f"{args.run} was imported and has no data of its own: give --images or --data")
+            raise data.Refusal(f"{args.run} was imported and has no data of its own: give --images or --data")
         crops = [data.centre_crop(np.array(photo), model.image_size, model.test_crop) for photo in photos]
         pictures = data.to_float(torch.from_numpy(np.stack(crops)))
         if isinstance(model, hct.Cascade):

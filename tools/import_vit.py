@@ -52,7 +52,7 @@ def read_pth(path: Path) -> dict[str, Weights]:
             for kind, weights in found.items()
         }
     except Exception:  # a damaged file can raise anything
-        raise ValueError(f"{path} is cut off, or holds something other than a ViT's weights") from None
+        raise data.Refusal(f"{path} is cut off, or holds something other than a ViT's weights") from None
 
 
 def read_hub(source: str) -> tuple[Weights, int]:
@@ -61,7 +61,7 @@ def read_hub(source: str) -> tuple[Weights, int]:
         from huggingface_hub import hf_hub_download
         from safetensors.torch import load_file
     except ImportError:
-        raise ValueError("this needs the import extra: pip install huggingface_hub safetensors") from None
+        raise data.Refusal("this needs the import extra: pip install huggingface_hub safetensors") from None
     try:
         config_file, weights_file = (
             Path(source, name) if Path(source).is_dir() else Path(hf_hub_download(source, name))
@@ -69,11 +69,11 @@ def read_hub(source: str) -> tuple[Weights, int]:
         )
         config, stored = json.loads(config_file.read_bytes()), load_file(weights_file)
     except Exception as error:  # the hub's client and safetensors each have errors of their own
-        raise ValueError(
+        raise data.Refusal(
             f"cannot read {source} as a file, folder or model name ({str(error).splitlines()[0]})"
         ) from None
     if (config.get("model_type"), config.get("hidden_act"), config.get("layer_norm_eps")) != ("dinov2", "gelu", 1e-6):
-        raise ValueError(f"{source} is not a DINOv2 model with GELU and a LayerNorm epsilon of 1e-6")
+        raise data.Refusal(f"{source} is not a DINOv2 model with GELU and a LayerNorm epsilon of 1e-6")
     weights = {}
     for name, value in stored.items():
         for theirs, ours in HUB_NAMES.items():
@@ -92,14 +92,14 @@ def read_hub(source: str) -> tuple[Weights, int]:
                 weights[f"{block}.{layer}.weight"] *= scale[:, None]
                 weights[f"{block}.{layer}.bias"] *= scale
     except KeyError as error:
-        raise ValueError(f"{source} lacks the weight {error}") from None
+        raise data.Refusal(f"{source} lacks the weight {error}") from None
     return weights, config["num_attention_heads"]
 
 
 def measure(weights: Weights, heads: int | None, image_size: int) -> hct.Settings:
     """The settings of the ViT that has these weights."""
     if missing := {"patch_embed.proj.weight", "pos_embed"} - weights.keys():
-        raise ValueError(f"these weights lack {min(missing)}, so they are no ViT's")
+        raise data.Refusal(f"these weights lack {min(missing)}, so they are no ViT's")
     width, _, _, patch = weights["patch_embed.proj.weight"].shape
     depth = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
     return hct.Settings(
@@ -125,18 +125,18 @@ def load_strictly(weights: Weights, settings: hct.Settings) -> Weights:
         ),
     ):
         if names:
-            raise ValueError(f"weights are {problem}: {', '.join(sorted(names)[:5])} ({len(names)} in all)")
+            raise data.Refusal(f"weights are {problem}: {', '.join(sorted(names)[:5])} ({len(names)} in all)")
     return {f"sets.0.{name}": value for name, value in kept.items()}
 
 
 def import_vit(source: str, out: Path, heads: int | None = None, image_size: int = 224) -> Path:
     """Import `source` as the run `out`, and return its checkpoint."""
     if any(out.glob("*.pt")):
-        raise ValueError(f"{out} already holds a run: choose another --out")
+        raise data.Refusal(f"{out} already holds a run: choose another --out")
     if Path(source).is_file():
         found = read_pth(Path(source))
     elif source.endswith((".pth", ".pt")):
-        raise ValueError(f"there is no file {source}")
+        raise data.Refusal(f"there is no file {source}")
     else:
         weights, heads = read_hub(source)
         found = {"model": weights}

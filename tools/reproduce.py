@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
+    import data
     import evaluate
     import train
 else:  # installed
-    from .. import evaluate, train
+    from .. import data, evaluate, train
 
 
 class Row(NamedTuple):
@@ -140,7 +141,7 @@ def run_row(row: Row, args: Any, suffix: str) -> dict[str, Any]:
 def train_row(words: list[str], folder: Path, args: Any) -> None:
     """Run or resume `train.py words` in `folder`."""
     if "MINI" in words and not args.data:
-        raise ValueError("this table needs miniImageNet: give --data PATH")
+        raise data.Refusal("this table needs miniImageNet: give --data PATH")
     extra = ["--out", folder, "--report", "none", "--seed", args.seed]
     for flag in ("data", "data_dir"):
         extra += [train.flag(flag), getattr(args, flag)] if getattr(args, flag) else []
