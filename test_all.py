@@ -23,13 +23,17 @@ import os
 import pickle
 import random
 import re
+import shlex
 import shutil
 import signal
+import sqlite3
+import struct
 import subprocess
 import sys
 import tarfile
 import threading
 import time
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -47,7 +51,7 @@ import hct
 import spectral
 import train
 from harness import checkpoints, cli, processes
-from tools import baselines, convert, figures, import_vit, reproduce
+from tools import baselines, benchmark, convert, export, figures, import_vit, mutate, reproduce
 
 ROOT = Path(__file__).parent
 REAL = Path(os.environ.get("HCT_DCAP_DATA", "unset"))
@@ -207,6 +211,52 @@ class TestSpectral:
             touching = {(labels[b, i].item(), labels[b, j].item()) for i, j in adjacency.nonzero()}
             assert set(map(tuple, joined[b].nonzero().tolist())) == {(c, d) for c, d in touching if c != d}
             assert list(dict.fromkeys(labels[b].tolist())) == list(range(k))  # in reading order
+
+    @cases("power", [2, math.inf])
+    @cases("k", [4, 9, 18])
+    def test_the_fast_form_equals_algorithm_1_as_printed(self, k, power):
+        tokens, logits, adjacency = self.inputs()
+        for b in range(3):
+            plain = spectral.algorithm_1(tokens[b], logits[b], adjacency, k, power, torch.manual_seed(b))
+            one = (tokens[b : b + 1], logits[b : b + 1], adjacency, k)
+            assert_close(spectral.spectral_pool(*one, power=power, generator=torch.manual_seed(b))[0][0], plain)
+
+    @cases("k", [9, 12, 18])
+    def test_the_filter_is_the_step_whose_trace_is_k(self, k):
+        _, logits, adjacency = self.inputs(batch=1)
+        near, real = spectral.neighbour_table(adjacency[None])
+        weights = spectral.affinity(logits, near, real)
+        values, vectors = np.linalg.eigh(spectral.to_dense(weights, near)[0].numpy())
+        response = np.diag(vectors.T @ spectral.filter_projector(weights, near, k)[0].numpy() @ vectors)
+        assert abs(response.sum() - k) < 1.5
+        assert np.abs(response - (np.arange(35) >= 35 - k)).mean() < 0.15
+
+    @cases("solver", ["eigh", "filter"])
+    @cases("dtype", [torch.float32, torch.bfloat16, torch.float16])
+    def test_a_mask_of_the_lowest_float_acts_as_any_low_number(self, solver, dtype):
+        tokens, logits, adjacency = self.inputs(8, 8, 1, dtype)
+        logits[..., 48:] = torch.finfo(dtype).min
+        labels = spectral.spectral_pool(tokens, logits, adjacency, 32, solver)[1]
+        assert labels[0].bincount().max() <= 8 and len(labels[0, :48].unique()) >= 20
+
+    def test_grid_pooling_refuses_a_cls_token(self):
+        with pytest.raises(spectral.Refusal, match="7 tokens do not fill a grid of 2 x 3"):
+            spectral.grid_pool(torch.zeros(2, 7, 4), 2, 3)
+
+    @cases("device", ["cpu", pytest.param("cuda", marks=cuda)])
+    @cases("dtype", [torch.float32, torch.bfloat16])
+    def test_grid_pooling_keeps_its_type_under_autocast(self, device, dtype):
+        tokens = torch.randn(2, 6, 4, device=device).to(dtype)
+        with torch.autocast(device, torch.bfloat16):
+            pooled = spectral.grid_pool(tokens, 3, 2)[0]
+        assert_close(pooled[:, 0], ((tokens[:, 0].float() + tokens[:, 2].float()) / 2).to(dtype))
+
+    def test_seeding_takes_three_operators_a_centre(self):
+        inputs = self.inputs(10, 10, 2, torch.float32)
+        counts = [
+            benchmark.count_operators(functools.partial(spectral.spectral_pool, *inputs, k, "filter")) for k in (30, 50)
+        ]
+        assert 0 < counts[1] - counts[0] <= 3 * 20
 
     def test_lloyd_against_scikit_learn(self):
         from sklearn.cluster import KMeans
@@ -423,6 +473,75 @@ class TestDcap:
         ):
             assert torch.equal(tuned[name], before[name]) == frozen
             assert_close(tuned[name], before[name], atol=0.05, rtol=0)
+
+    def test_a_3x3_regressor_sees_the_cells_around(self):
+        pooling, cells = dcap.AttentivePooling(4, bias=0.3, kernel=3), torch.randn(2, 3, 4)
+        padded = F.pad(torch.cat([cells.mean(dim=(0, 1)).expand(2, 3, 4), cells], dim=-1), (0, 0, 1, 1, 1, 1))
+        wanted = []
+        for row, column in itertools.product(range(2), range(3)):
+            around = padded[row : row + 3, column : column + 3].permute(2, 0, 1)
+            hidden = (pooling.hidden.weight * around).sum(dim=(1, 2, 3)) + pooling.hidden.bias
+            wanted.append((pooling.score.weight[0] @ hidden.maximum(0.1 * hidden) + 0.3).sigmoid())
+        assert_close(pooling(cells.view(1, 6, 4), rows=2)[1][0], torch.stack(wanted))
+
+    @cases(("images", "places"), [("queries", [2, 3]), ("support", [0, 1]), ("both", [0, 1, 2, 3])])
+    @cases("kind", ["dense", "pooled"])
+    def test_what_the_base_loss_classifies(self, images, places, kind):
+        weights = dict(meta_weight=0.3, entropy_weight=0.7, dense_weight=0.2, smoothing=0.25)
+        phase = dcap.Finetune(dcap.Settings(**TINY_DCAP, **weights, base_images=images, base_loss=kind), 7, 2).eval()
+        x, labels = torch.randn(1, 2, 4, 1, 3, 8, 8), torch.tensor([5, 1]).view(1, 2, 1).expand(1, 2, 4)
+        losses = []
+        for way, place in itertools.product(range(2), places):
+            cells = phase.model.descriptors(x[0, way, place])
+            embedding, attention, _ = phase.model.pooling(cells)
+            pairs = zip(cells[0], 1 - attention[0], strict=True) if kind == "dense" else [(embedding[0], 0.25)]
+            losses += [smoothed_cross_entropy(phase.model.classifier(f), labels[0, way, 0], e) for f, e in pairs]
+        loss, terms = phase([x], labels, 0)
+        assert_close(loss, 0.3 * terms["meta"] + 0.7 * terms["entropy"] + 0.2 * sum(losses) / len(losses))
+        assert phase.model.classifier.weight.requires_grad == (kind == "pooled")
+
+    def test_muon_against_a_singular_value_decomposition(self):
+        phase = dcap.Pretrain(dcap.Settings(**TINY_DCAP, optimizer="muon", lr=0.05, weight_decay=0.1), 7, 100)
+        optimizer, weights = phase.make_optimizer(), list(phase.parameters())
+        velocities = [0] * len(weights)
+        for step in range(2):
+            before = [weight.detach().clone() for weight in weights]
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            phase.update(optimizer, step)
+            for i, (old, weight) in enumerate(zip(before, weights, strict=True)):
+                gradient = weight.grad + (0 if weight.ndim == 4 else 0.1 * old)
+                velocities[i] = 0.9 * velocities[i] + gradient
+                direction = gradient + 0.9 * velocities[i]
+                if weight.ndim < 4:
+                    assert_close(weight.detach(), old - 0.05 * direction)
+                    continue
+                u, _, v = torch.linalg.svd(direction.flatten(1), full_matrices=False)
+                taken = (old * 32**0.5 / old.norm() - weight.detach()).flatten(1) / (0.4 * 0.05)
+                assert_close(u.T @ taken @ v.T, 0.92 * torch.eye(len(v)), atol=0.3, rtol=0)
+
+    def test_held_out_accuracy_pooled_and_by_descriptor(self):
+        phase, images = dcap.Pretrain(dcap.Settings(**TINY_DCAP), 3, 100), torch.randn(30, 3, 16, 16)
+        classify, labels, maps = phase.model.classifier, torch.arange(30) % 3, phase.model.backbone(images)
+        found = phase.measure(images, labels)
+        for b, cells in enumerate(maps.flatten(2).mT):
+            assert found["held_out"][b] == (classify(cells.mean(dim=0)).argmax() == labels[b])
+            assert found["held_out_descriptors"][b] == sum(classify(cell).argmax() == labels[b] for cell in cells) / 16
+
+    def test_any_module_can_be_the_backbone(self):
+        class Mine(torch.nn.Sequential):
+            def forward(self, x):
+                return super().forward(x.view(len(x), 12, 4, -1))  # `view` needs the usual layout
+
+        mine = Mine(torch.nn.Conv2d(12, 5, 1), torch.nn.BatchNorm2d(5))
+        settings = dcap.Settings(image_size=16, regressor_kernel=3)
+        pretrain = dcap.Pretrain(settings, 7, 100, backbone=mine)
+        assert mine[1].training and mine[1].num_batches_tracked == 0
+        finetune = dcap.Finetune(settings, 7, 1, pretrain.model.state_dict(), backbone=mine)
+        finetune([torch.randn(1, 2, 2, 1, 3, 16, 16)], torch.tensor([[[1, 1], [4, 4]]]), 0)[0].backward()
+        assert mine[0].weight.grad.any() and finetune.model(torch.randn(3, 3, 16, 16)).shape == (3, 5)
+        with pytest.raises(dcap.Refusal, match="one feature map"):
+            dcap.Pretrain(settings, 7, 100, backbone=torch.nn.Flatten())
 
     def test_the_papers_schedules(self):
         def rates(phase, *steps):
@@ -642,6 +761,56 @@ class TestHct:
             [25, 15, 9] if "grid" in changes.values() else [25, 13, 7]
         )
         assert all(out.tokens.isfinite().all() for out in outputs)
+
+    @cases(
+        ("changes", "options"),
+        [
+            ({}, {}),
+            ({"solver": "filter"}, {"solver": "filter"}),
+            ({"pooling": "released"}, {"released": True}),
+            ({"seeding": "kmeans++"}, {"power": 2}),
+        ],
+    )
+    def test_the_cascade_pools_as_its_settings_say(self, changes, options):
+        cascade = self.phase("stage2", image_size=32, **changes)[0].student.eval()
+        images, adjacency = torch.randn(3, 3, 32, 32), spectral.grid_adjacency(8, 8)
+        tokens, logits = baselines.vit(cascade.state_dict(), "sets.0", images, 2)
+        logits = (logits.sum(dim=1) if "released" in options else logits.mean(dim=1))[:, 1:, 1:]
+        labels = cascade.run(hct.Flow(images), 0, 1)[1].labels
+        for b in range(3):
+            one = (tokens[b : b + 1, 1:], logits[b : b + 1], adjacency, 32)
+            assert torch.equal(labels[b], spectral.spectral_pool(*one, **options, generator=torch.manual_seed(0))[1][0])
+            assert torch.equal(labels[b], spectral.spectral_pool(*one)[1][0]) == (not options)
+
+    def test_waves_against_a_loop(self):
+        table = hct.ViT(hct.Settings(**TINY_HCT, position_start="waves"), 1).pos_embed[0, 1:]
+        for row, column in itertools.product(range(4), range(4)):
+            rates = [math.pi / 2 / 4 ** (i / 4) for i in range(4)]
+            wanted = [wave(x * rate) / 2 for x in (row, column) for wave in (math.sin, math.cos) for rate in rates]
+            assert table[4 * row + column].tolist() == pytest.approx(wanted, abs=1e-6)
+
+    @cases(("width", "std"), [(384, 0.02), (96, 0.04)])
+    def test_first_weights_scale_with_the_width(self, width, std):
+        block = hct.ViT(hct.Settings(width=width), 1).blocks[0]
+        assert block.mlp["fc1"].weight.std().item() == pytest.approx(std, rel=0.03) and not block.mlp["fc1"].bias.any()
+
+    def test_the_multi_crop_is_dinos(self):
+        colours = dict(jitter=0.8, grey=0.2, sigma=(0.1, 2.0))
+        assert [data.View(**view) for view in hct.feed("stage1", hct.Settings())["views"]] == [
+            data.View(224, 2, (0.4, 1.0), blur=(1.0, 0.1), solarise=(0.0, 0.2), **colours),
+            data.View(96, 8, (0.05, 0.4), blur=(0.5,), **colours),
+        ]
+
+    def test_the_drift_warning_spares_the_published_run(self):
+        with torch.device("meta"):
+            phase = hct.Phase("stage1", train.plan(["hct", "--preset", "paper"]).settings, 64, 38_400)
+        assert (phase.settings.surrogate_lr, phase.settings.surrogate_decay) == (0.6, 1.67)
+
+        def warned(spreads):
+            return [bool(phase.diagnose({"class_spread1": s}, 300 * epoch)) for epoch, s in spreads.items()]
+
+        assert not any(warned({12: 0.70, 16: 0.49, 20: 0.29, 30: 0.12, 400: 0.05}))  # eight copies, simulated
+        assert warned({12: 0.43, 16: 0.19, 20: 0.13}) == [False, True, True]  # four, as in the run that failed
 
     def test_views_round_to_whole_patches(self):
         assert [view["size"] for view in hct.feed("stage1", hct.Settings())["views"]] == [224, 96]
@@ -906,6 +1075,11 @@ class TestData:
             with pytest.raises(ValueError, match="cifar-100-python.tar.gz is cut off.*put it in its place"):
                 data.load_split("cifar-fs", "val", tmp_path)
 
+    @cases(("name", "wanted"), [("cifar-fs", "ac17a59c8e8d"), ("fc100", "13688fae5b65")])
+    def test_the_splits_have_the_published_lists_checksum(self, name, wanted, cifar):
+        classes = [data.load_split(name, split, cifar).classes for split in data.SPLITS]
+        assert hashlib.sha256(json.dumps(classes).encode()).hexdigest()[:12] == wanted
+
     @real_data
     @cases("benchmark", ["cifar-fs", "fc100"])
     def test_the_splits_are_the_published_ones(self, benchmark, cifar):
@@ -1051,6 +1225,255 @@ class TestData:
         for rank in range(3):
             assert_close(batch(7, 0, rank, 3), batch(7)[rank::3])
         assert not torch.equal(batch(7), batch(8)) and not torch.equal(batch(7), batch(7, seed=1))
+
+
+SHARES = {"train": ["ant", "bee 2"], "val": ["cat", "dog"], "test": ["eel", "fox"]}
+
+
+def zoo(root):
+    """Two images of each class in `SHARES`, under images/. Returns what a reader must find."""
+    for name in itertools.chain(*SHARES.values()):
+        write_images(root / "images", f"{name}/a {name}.png", f"{name}/b {name}.PNG")
+    return {
+        split: [(name, file) for name in names for file in (f"a {name}.png", f"b {name}.PNG")]
+        for split, names in SHARES.items()
+    }
+
+
+def read_all(root, **options):
+    return {name: listing(data.load_split(root, name, **options)) for name in data.SPLITS}
+
+
+def numbered(rows):
+    """Labels that start from 0 in every split."""
+    return [sorted({name for name, _ in rows}).index(name) for name, _ in rows]
+
+
+LAYOUTS = {  # a split's file, from its (class, file) rows
+    "classes.json": lambda rows: json.dumps(
+        {"class_names": ["x", "y"], "class_roots": [f"C:\\sets\\zoo\\{name}\\" for name, _ in rows[::2]]}
+    ),
+    "names.json": lambda rows: "\ufeff" + json.dumps([name.upper() for name, _ in rows[::2]], indent=1),
+    "images.json": lambda rows: json.dumps(
+        {
+            "label_names": ["not", "in", "order"],
+            "image_names": [f"/far/away/{name}/{file}" for name, file in rows],
+            "image_labels": numbered(rows),
+        }
+    ),
+    "numbers.txt": lambda rows: "".join(
+        f"./images/{name}/{file} {n}\n" for (name, file), n in zip(rows, numbered(rows), strict=True)
+    ),
+    "titled.TXT": lambda rows: "path\tlabel\r\n\r\n" + "".join(f'"{file}"\t{name}\r\n' for name, file in rows),
+    "paths.txt": lambda rows: "\n".join(f"{name}\\{file}" for name, file in rows),
+    "extra.csv": lambda rows: "filename,label\n" + "".join(f"{file},{name},7,,1\n" for name, file in rows),
+}
+
+
+class TestReaders:
+    @cases("layout", LAYOUTS)
+    @cases("place", [".", "splits"])
+    def test_files_named_after_the_splits_are_read(self, layout, place, tmp_path):
+        wanted = zoo(tmp_path)
+        (tmp_path / place).mkdir(exist_ok=True)
+        for name, rows in zip(("base", "Val", "novel"), wanted.values(), strict=True):
+            (tmp_path / place / (name + Path(layout).suffix)).write_bytes(LAYOUTS[layout](rows).encode())
+        assert read_all(tmp_path) == wanted and not data.load_split(tmp_path, "test").drawn_from
+        assert listing(data.load_split(tmp_path, "all")) == sum(wanted.values(), [])
+
+    @cases(
+        ("file", "content", "message"),
+        [
+            ("test.xlsx", "PK", "test.xlsx is named after a split"),
+            ("test.json", "{", "not valid JSON"),
+            ("test.json", '{"annotations": []}', "has no list of"),
+            ("test.json", '{"image_names": ["a"], "image_labels": []}', "has no list of"),
+            ("test.json", '["owl"]', "'owl', but no class folder"),
+            ("test.txt", "eel/a eel.png 0\nnot a row", "line 2"),
+            ("test.txt", "fox/a eel.png 0", "0 images"),
+        ],
+    )
+    def test_or_refused(self, file, content, message, tmp_path):
+        zoo(tmp_path)
+        (tmp_path / file).write_text(content)
+        with pytest.raises(data.Refusal, match=message):
+            data.load_split(tmp_path, "test")
+
+    def test_split_files_beside_split_folders_must_agree(self, tmp_path, capsys):
+        write_images(tmp_path, "train/ant/1.png", "val/bee/1.png", "test/cat/1.png")
+        (tmp_path / "train.py").write_text("print()")
+        (tmp_path / "test.csv").write_text("filename,label\n1.png,cat")
+        (tmp_path / "val.zip").write_text("PK")
+        assert data.load_split(tmp_path, "test").classes == ["cat"]
+        assert re.fullmatch(r"warning: \S*val.zip is not used.*\n", capsys.readouterr().err)
+        (tmp_path / "test.json").write_text('["ant"]')
+        with pytest.raises(data.Refusal, match="test.json lists ant, which is a train class"):
+            data.load_split(tmp_path, "train")
+
+    def test_an_old_run_keeps_its_recorded_split(self, tmp_path, capsys):
+        zoo(tmp_path)
+        for name, classes in SHARES.items():
+            (tmp_path / f"{name}.json").write_text(json.dumps({"class_names": classes}))
+        recorded = dict(SHARES, train=SHARES["test"], test=SHARES["train"])
+        split = data.load_split(tmp_path, "test", recorded=recorded)
+        assert (split.classes, split.count_classes()) == (SHARES["train"], "2 of 6 classes")
+        assert "test.json has other test classes than the run recorded" in capsys.readouterr().err
+
+    @cases("column", [False, True])
+    def test_one_table_of_labels(self, column, tmp_path):
+        wanted = zoo(tmp_path)
+        drawn = read_all(tmp_path)  # from the class folders, which now go
+        for folder in list((tmp_path / "images").iterdir()):
+            for file in list(folder.iterdir()):
+                file.rename(folder.parent / file.name)
+            folder.rmdir()
+        rows = [
+            f"{i};{file};{name};{split.title()}" for split in wanted for i, (name, file) in enumerate(wanted[split])
+        ]
+        (tmp_path / "Labels.csv").write_text("\n".join([f"id;Image;Class;{'Split' if column else 'note'}", *rows]))
+        assert read_all(tmp_path) == (wanted if column else drawn) and wanted != drawn
+        assert data.load_split(tmp_path, "val").drawn_from == (0 if column else 6)
+
+    def test_a_file_that_may_be_a_split_is_mentioned(self, tmp_path, capsys):
+        zoo(tmp_path)
+        (tmp_path / "train_test_split.txt").write_text("1 0")
+        assert data.load_split(tmp_path, "test").drawn_from == 6
+        assert "train_test_split.txt is not used" in capsys.readouterr().err
+
+    @cases("target", ["..", "../..", "../../test", "../../test/cat", "../../test/cat/1.png", "../bee"])
+    def test_no_link_brings_in_another_classs_images(self, target, tmp_path, capsys):
+        write_images(tmp_path, "set/train/ant/1.png", "set/train/bee/1.png", "set/test/cat/1.png", "more/2.png")
+        (tmp_path / "set/train/ant/leak.png").symlink_to(target)
+        (tmp_path / "set/train/ant/more").symlink_to(tmp_path / "more")
+        assert listing(data.load_split(tmp_path / "set", "train")) == [
+            ("ant", "1.png"),
+            ("ant", "2.png"),
+            ("bee", "1.png"),
+        ]
+        assert "leak.png" in capsys.readouterr().err
+
+    @cases(
+        ("link", "target", "message"),
+        [
+            ("owl", "nowhere", "owl is a link that leads nowhere"),
+            ("owl", "../test/cat", "one folder, in two splits"),
+            ("owl", "..", "link to a folder of other classes"),
+            ("cafe\u0301", "caf\xe9", "different Unicode forms"),
+        ],
+    )
+    def test_no_class_vanishes_or_doubles(self, link, target, message, tmp_path):
+        write_images(tmp_path, "train/caf\xe9/1.png", "test/cat/1.png")
+        (tmp_path / "train" / link).symlink_to(target)
+        with pytest.raises(data.Refusal, match=message):
+            data.load_split(tmp_path, "train")
+
+    def test_class_depth(self, tmp_path, capsys):
+        names = [f"{script}/{letter}" for script in ("greek", "latin", "runic") for letter in "ab"]
+        write_images(tmp_path, *(f"{name}/1.png" for name in names))
+        assert data.load_split(tmp_path, "all", class_depth=2).classes == names and not capsys.readouterr().err
+        assert len(data.load_split(tmp_path, "all").classes) == 3 and "--class-depth" in capsys.readouterr().err
+        with pytest.raises(data.Refusal, match="lower --class-depth"):
+            data.load_split(tmp_path, "all", class_depth=3)
+
+    def test_files_of_unknown_kinds_are_counted(self, tmp_path, capsys):
+        zoo(tmp_path)
+        for name in ("ant/1.dcm", "eel/2.DCM", "eel/notes.txt"):
+            (tmp_path / "images" / name).write_text("?")
+        assert len(data.load_split(tmp_path, "all")) == 12
+        assert re.fullmatch(r"note: 3 files .*: 2 .dcm, 1 .txt\n", capsys.readouterr().err)
+
+    def test_a_fingerprint_knows_contents_and_classes_but_no_place(self, tmp_path):
+        def fingerprint(root):
+            split = data.load_split(root, "all")
+            assert split.surveyed() == split.decoded().surveyed()
+            return split.surveyed().fingerprint
+
+        zoo(tmp_path / "a")
+        first = fingerprint(tmp_path / "a")
+        root = (tmp_path / "a").rename(tmp_path / "b")
+        assert fingerprint(root) == first
+        (root / "images/fox").rename(root / "images/foxes")
+        second = fingerprint(root)
+        Image.fromarray(noise(9)).save(root / "images/ant/a ant.png")
+        assert len({first, second, fingerprint(root)}) == 3
+
+
+def twelve_bit_tiff(path, pairs):
+    """One row of grey pixels, two in three bytes. Pillow cannot write this."""
+    packed = b"".join((a << 12 | b).to_bytes(3, "big") for a, b in pairs)
+    tags = {256: 2 * len(pairs), 257: 1, 258: 12, 259: 1, 262: 1, 273: 110, 278: 1, 279: len(packed)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    path.write_bytes(b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + packed)
+
+
+class TestPixels:
+    @cases(
+        ("values", "dtype", "wanted"),
+        [
+            ([0, 13107, 26214], np.uint16, [0, 51, 102]),
+            ([0, 13107, 65535], np.int32, [0, 51, 255]),
+            ([0, 0.2, 0.4], np.float32, [0, 51, 102]),
+            ([0, 3, 70_000], np.int32, "from 0 to 70000"),
+            ([-1000, 0, 400], np.int32, "from -1000 to 400"),
+            ([0, 100, 255], np.float32, "from 0 to 255"),
+            ([0, math.nan, 1], np.float32, "nan"),
+        ],
+    )
+    def test_deep_grey_is_scaled_by_its_type_or_refused(self, values, dtype, wanted, tmp_path):
+        Image.fromarray(np.array([values], dtype)).save(path := tmp_path / "scan.tif")
+        if isinstance(wanted, str):
+            with pytest.raises(data.Refusal, match=f"scan.tif has values.*{wanted}"):
+                data.open_image(path)
+        else:
+            assert np.array(data.open_image(path))[0, :, 1].tolist() == wanted
+
+    def test_twelve_bits_are_read_if_declared_and_pointed_out_if_not(self, tmp_path, capsys):
+        twelve_bit_tiff(tmp_path / "declared.tif", [(0, 819), (1638, 4095)])
+        assert np.array(data.open_image(tmp_path / "declared.tif"))[0, :, 0].tolist() == [0, 51, 102, 255]
+        assert not capsys.readouterr().err
+        Image.fromarray(np.array([[7, 3000]], np.uint16)).save(tmp_path / "hidden.png")
+        assert np.array(data.open_image(tmp_path / "hidden.png")).max() == 12
+        assert "hidden.png has values from 7 to 3000" in capsys.readouterr().err
+
+    @cases("orientation", range(1, 9))
+    @cases(("suffix", "mode"), [("tif", "L"), ("tif", "RGBA"), ("png", "RGB")])
+    def test_every_orientation_by_name_and_through_prepare(self, orientation, suffix, mode, tmp_path):
+        upright = noise()[..., 0]
+        across = upright.T if orientation > 4 else upright  # EXIF says where the first row and column belong
+        stored = {2: across[:, ::-1], 3: across[::-1, ::-1], 4: across[::-1], 6: across[::-1], 7: across[::-1, ::-1]}
+        stored = {**stored, 8: across[:, ::-1]}.get(orientation, across)
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        Image.fromarray(stored).convert(mode).save(path := tmp_path / f"x.{suffix}", exif=exif)
+        assert np.array_equal(np.array(data.open_image(path))[..., 0], upright)
+        wanted = data.prepare([Image.fromarray(upright)], 8)
+        assert all(torch.equal(data.prepare([image], 8), wanted) for image in (Image.open(path), data.open_image(path)))
+
+    def test_a_bad_exif_block_is_passed_over(self, tmp_path):
+        Image.fromarray(noise()).save(tmp_path / "x.png", exif=b"Exif\0\0not a TIFF header")
+        assert np.array_equal(data.open_image(tmp_path / "x.png"), noise())
+
+    @cases("kind", ["JPEG", "PNG"])
+    def test_only_large_photos_shrink(self, kind, tmp_path):
+        for name, size in (("large", (1500, 1000)), ("small", (700, 512))):
+            photo().resize(size).save(tmp_path / name, kind)
+        split = data.from_folders({"a": tmp_path}).decoded(side=100)
+        assert np.array_equal(split.array(1), Image.open(tmp_path / "small"))
+        wanted = Image.open(tmp_path / "large").resize((150, 100), Image.Resampling.BICUBIC)
+        assert np.abs(split.array(0) - np.array(wanted).astype(int)).mean() < 2
+        assert split.surveyed().sizes() == "512 to 1000 px"
+
+    def test_the_smallest_crop_of_a_shrunk_photo_fills_its_view(self, monkeypatch):
+        monkeypatch.setattr(data, "resize", lambda crop, *_: crop)
+        view = data.View(96, area=(0.05, 0.4))
+        image = np.zeros((view.side_needed(), view.side_needed(), 3))
+        assert min(data.random_crop(image, view, [0.0] * 23).shape[:2]) == 96
+
+    def test_a_window_is_cut_anywhere_and_not_resized(self):
+        image, view = np.dstack([*np.mgrid[:12, :16], noise()[..., 0]]), data.View(8, within=12)
+        crops = [data.random_crop(image, view, row) for row in np.random.default_rng(0).random((400, 23)).tolist()]
+        assert {tuple(crop[0, 0, :2]) for crop in crops} == set(itertools.product(range(5), range(2, 7)))
+        assert all((crop[-1, -1, :2] - crop[0, 0, :2] == 7).all() for crop in crops)
 
 
 # ---- evaluate.py -----------------------------------------------------------------------------------
@@ -1209,6 +1632,79 @@ class TestEvaluate:
             F.cosine_similarity(queries, weights[best]).tolist(), abs=1e-3
         )
 
+    def test_any_folder_and_a_second_run_on_the_same_tasks(self, runs, tiny, tmp_path, capsys):
+        flags = ["--data", tiny / "train", "--split", "all", "--queries", 3, "--tasks", 50]
+        alone = []
+        for method in PHASES:
+            scored(capsys, runs / method, *flags, "--save-tasks", tmp_path / method)
+            alone.append(100 * np.load(tmp_path / method)["accuracies"])
+        rows = scored(capsys, runs / "dcap", *flags, "--against", runs / "hct")
+        gaps = alone[0] - alone[1]
+        assert [row["classes"] for row in rows] == [6, 6]
+        assert [row["difference"] for row in rows] == pytest.approx(gaps.mean(axis=1), abs=1e-3)
+        assert [row["paired_ci95"] for row in rows] == pytest.approx(
+            1.96 * gaps.std(axis=1, ddof=1) / 50**0.5, abs=1e-3
+        )
+
+    def test_a_result_says_what_explains_a_gap(self, runs, tmp_path, capsys):
+        source = write_classes(tmp_path, "train", 9, 8)
+        evaluate.main([str(runs / "dcap"), "--data", str(source)])
+        assert "3 of 9 classes, by our own draw" in capsys.readouterr().out
+        row = scored(capsys, runs / "dcap", "--data", source)[0]
+        machine = dict(step=0, processes=1, accumulate=1, precision="float32")
+        phases = {
+            "pretrain": [dict(machine, batch_size=16, lr=0.02)],
+            "finetune-1shot": [dict(machine, batch_size=4, lr=0.01)],
+        }
+        assert row["training"] == dict(seed=0, source_size="32 px", phases=phases)
+        assert (row["drawn_from"], row["source_size"]) == (9, "32 px")
+
+    def test_flipped_bytes_are_noticed(self, runs, tmp_path):
+        path = Path(shutil.copy(runs / "dcap/pretrain-best.pt", tmp_path))
+        weights = torch.load(path)["model"]["classifier.weight"].numpy().tobytes()
+        path.write_bytes(path.read_bytes().replace(weights, weights[::-1]))
+        assert zipfile.is_zipfile(path) and "do not match its checksums" in refusal(evaluate.main, [path])
+
+    @cases(
+        ("method", "name", "value", "message"),
+        [
+            ("dcap", "backbone.1.0.1.running_var", math.nan, "weights that are not finite"),
+            ("dcap", "backbone.3.0.1.weight", 1e30, "features are not finite"),
+            ("dcap", "backbone.3.0.1.bias", 1e6, "the same feature"),
+            ("hct", "sets.0.norm.weight", 0, "the same feature"),
+        ],
+    )
+    def test_a_diverged_model_labels_nothing(self, method, name, value, message, runs, tiny, tmp_path):
+        checkpoint = torch.load(runs / method / f"{PHASES[method][0]}-best.pt")
+        checkpoint["model"][name].fill_(value)
+        torch.save(checkpoint, tmp_path / "x.pt")
+        for flags in ([], ["--support", tiny / "val", "--query", tiny / "val"]):
+            assert message in refusal(evaluate.main, [tmp_path / "x.pt", *flags])
+
+    def test_a_failed_write_keeps_the_old_npz(self, runs, tmp_path, monkeypatch):
+        (tmp_path / "t.npz").write_bytes(b"old")
+        monkeypatch.setattr(os, "fsync", full_disk)
+        assert "No space" in refusal(evaluate.main, [runs / "dcap", "--save-tasks", tmp_path / "t.npz"])
+        assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+    @cases(
+        ("flags", "useless"),
+        [
+            ("--support S --query S --shot 2 --seed=0 --top 2", ["--shot", "--seed"]),
+            ("--support S --min-score 0.5", ["--min-score"]),
+            ("--top 2 --data-dir x --tasks 5", ["--data-dir", "--top"]),
+        ],
+    )
+    def test_flags_that_do_nothing_are_named(self, flags, useless, runs, tiny, capsys):
+        evaluate.main([str(runs / "dcap"), *(str(tiny / "val") if word == "S" else word for word in flags.split())])
+        assert re.findall(r"warning: (\S+) has no effect", capsys.readouterr().err) == useless
+
+    def test_evaluation_turns_tf32_off(self, runs, tiny):
+        model, seen = evaluate.load_model(runs / "dcap"), []
+        model.backbone.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
+        evaluate.embed(model, data.load_split(tiny, "val"))
+        assert seen == [False] and torch.backends.cudnn.allow_tf32
+
     def test_bad_queries_and_support(self, runs, tmp_path, capsys):
         support = write_classes(tmp_path / "support", "test", 2, 1)
         (tmp_path / "notes.txt").write_text("no image")
@@ -1219,6 +1715,102 @@ class TestEvaluate:
         assert "holds no images" in refusal(evaluate.main, flags)
         flags[-1].parent.rmdir()
         assert "two or more, and has 1" in refusal(evaluate.main, flags)
+
+
+def full_disk(_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+class TestClassifier:
+    @methods
+    @cases("kind", evaluate.CLASSIFIERS)
+    def test_a_saved_one_needs_nothing_else_and_embeds_only_the_query(self, method, kind, runs, tiny, tmp_path, capsys):
+        run, support = (shutil.copytree(path, tmp_path / path.name) for path in (runs / method, tiny / "val"))
+        query, file = next((tiny / "test").glob("*/00.png")), tmp_path / "kept/c.pt"
+        flags = ["--support", support, "--classifier", kind, *["--teacher", "--stage", 2] * (method == "hct")]
+        wanted = scored(capsys, run, *flags, "--query", query, "--save-classifier", file)
+        shutil.rmtree(run)
+        shutil.rmtree(support)
+        with pytest.MonkeyPatch.context() as patch:
+            seen, normalise = [], data.normalise
+            patch.setattr(data, "normalise", lambda x: seen.append(len(x)) or normalise(x))
+            assert scored(capsys, file, "--query", query) == wanted and seen == [1]
+        assert evaluate.Classifier.load(file).predict(query) == wanted
+
+    def test_paths_and_pillow_images_one_or_many(self, runs, tiny):
+        files = {folder.name: sorted(folder.iterdir()) for folder in sorted((tiny / "val").iterdir())}
+        mixed = {
+            name: [paths[0], *(Image.open(path).convert("RGBA") for path in paths[1:])] for name, paths in files.items()
+        }
+        query = next((tiny / "test").glob("*/00.png"))
+        (wanted,) = evaluate.predict(runs / "dcap", tiny / "val", str(query))
+        classifier = evaluate.Classifier.fit(runs / "dcap", mixed)
+        for images in (query, Image.open(query), [str(query)], iter([Image.open(query)])):
+            assert classifier.predict(images) == [wanted]
+        assert list(wanted["scores"].values()) == sorted(wanted["scores"].values(), reverse=True)
+        assert wanted["scores"].keys() == files.keys() and classifier.predict([]) == []
+        with pytest.raises(ValueError, match="not a ndarray"):
+            classifier.predict(noise())
+        with pytest.raises(ValueError, match="an image or more of each"):
+            evaluate.Classifier.fit(runs / "dcap", {"a": query, "b": []})
+
+    def test_loose_images_top_and_min_score(self, runs, tiny, tmp_path, capsys):
+        for folder in (tiny / "val").iterdir():
+            shutil.copy(folder / "00.png", tmp_path / f"{folder.name}.PNG")
+        flags = [runs / "dcap", "--support", tmp_path]
+        rows = scored(capsys, *flags, "--query", tiny / "val", "--top", 2, "--min-score", 0.99999)
+        for row in rows:
+            assert row["label"] == (Path(row["path"]).parent.name if row["path"].endswith("00.png") else None)
+            assert len(row["scores"]) == 2
+        evaluate.main([*map(str, flags), "--query", rows[0]["path"], "--top", "2"])
+        assert "{} {:.3f}".format(*list(rows[0]["scores"].items())[1]) in capsys.readouterr().out
+        evaluate.main(list(map(str, flags)))
+        assert "nothing to leave out" in capsys.readouterr().err
+
+    @cases("kind", evaluate.CLASSIFIERS)
+    def test_leave_one_out_equals_fitting_without_each(self, kind, runs, tiny):
+        folders = sorted((tiny / "val").iterdir())
+        support = {
+            folder.name: sorted(folder.iterdir())[:count] for folder, count in zip(folders, (1, 2, 3), strict=True)
+        }
+        run = runs / "dcap/pretrain-best.pt"
+        rows = evaluate.Classifier.fit(run, support, kind).leave_one_out()
+        assert [row["filed_as"] for row in rows] == [folders[1].name] * 2 + [folders[2].name] * 3
+        for row in rows:
+            rest = {name: [path for path in paths if str(path) != row["path"]] for name, paths in support.items()}
+            (wanted,) = evaluate.Classifier.fit(run, rest, kind).predict(row["path"])
+            assert row["label"] == wanted["label"] and row["scores"] == pytest.approx(wanted["scores"], abs=2e-4)
+
+    def test_a_misfiled_example_is_found(self, runs, tmp_path, capsys):
+        for name, i in itertools.product(("red", "blue"), range(20)):
+            (tmp_path / name).mkdir(exist_ok=True)
+            plain = Image.new("RGB", (16, 12), "blue" if i == 19 else name)
+            Image.blend(plain, Image.fromarray(noise(i)), 0.2).save(tmp_path / name / f"{i}.png")
+        scores = np.array([row["score"] for row in scored(capsys, runs / "dcap", "--support", tmp_path)])
+        evaluate.main([str(runs / "dcap"), "--support", str(tmp_path)])
+        out = capsys.readouterr().out
+        assert re.search(r"blue +20 of 20 +100.0\nred +19 of 20 +95.0", out) and re.search(
+            r"red/19.png +red +blue", out
+        )
+        threshold = float(re.search(r"--min-score (\S+)", out)[1])
+        assert (scores >= threshold).mean() >= 0.95 > (scores >= threshold + 0.0011).mean()
+
+    def test_refusals(self, runs, tiny, tmp_path):
+        run, file = runs / "dcap/pretrain-best.pt", tmp_path / "c.pt"
+        assert "holds splits, not classes" in refusal(evaluate.main, [run, "--support", tiny])
+        assert "is no classifier" in refusal(evaluate.main, [run, "--support", tiny / "val", "--save-classifier", run])
+        evaluate.Classifier.fit(run, tiny / "val").save(file)
+        assert "has its own support" in refusal(evaluate.main, [file, "--support", tiny / "val"])
+        for content, message in (
+            (torch.load(file) | {"classifier_format": 2}, "format 2"),
+            ({"classifier_format": 1}, "damaged"),
+            (torch.load(run), "no saved classifier"),
+            (Trap(tmp_path / "ran"), "no checkpoint"),
+        ):
+            torch.save(content, file)
+            with pytest.raises(ValueError, match=message):
+                evaluate.Classifier.load(file)
+        assert not (tmp_path / "ran").exists()
 
 
 # ---- train.py --------------------------------------------------------------------------------------
@@ -1341,7 +1933,9 @@ class TestTrain:
         assert {"loss", "images_per_second", *wanted[method].split()} <= {term for entry in log for term in entry}
         for name in PHASES[method]:
             assert [e["step"] for e in log if e["phase"] == name and "loss" in e] == list(range(1, 9))
-            best = max((e for e in log if e["phase"] == name and "validation" in e), key=lambda e: sum(e["validation"]))
+            best = max(
+                (e for e in log[::-1] if e["phase"] == name and "validation" in e), key=lambda e: sum(e["validation"])
+            )
             assert torch.load(runs / method / f"{name}-best.pt", weights_only=True)["step"] == best["step"]
 
     def test_the_best_is_kept_when_validation_falls(self, tiny, tmp_path, monkeypatch):
@@ -1411,17 +2005,7 @@ class TestTrain:
     @pytest.mark.slow
     @posix
     def test_two_processes(self, tiny, tmp_path, monkeypatch, capsys):
-        torchrun = [
-            "-m",
-            "torch.distributed.run",
-            "--master-addr",
-            "127.0.0.1",
-            "--master-port",
-            free_port(),
-            "--nproc-per-node",
-            "2",
-        ]
-        errors = launch([*torchrun, __file__, str(tiny), str(tmp_path)]).communicate(timeout=280)[1]
+        errors = launch([*torchrun(2), __file__, "two_ranks", str(tiny), str(tmp_path)]).communicate(timeout=280)[1]
         assert "2 processes cannot share pretrain's batch of 15: change --batch-size" in errors, errors
         assert json.loads((tmp_path / "tiny.json").read_text())["row"]["phases"]["pretrain"]["hardware"][:3] == "2 x"
         make_comparable(monkeypatch)
@@ -1617,16 +2201,13 @@ class TestTrain:
     def test_a_fault_keeps_the_last_good_checkpoint(self, fault, message, runs, tiny, tmp_path, monkeypatch):
         update, fsync = dcap.Phase.update, os.fsync
 
-        def full(_):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
         def faulty(self, optimizer, step, take_step):
             update(self, optimizer, step, take_step)
             if (fault, step) in (("loss", 5), ("weights", 7)):  # the last step's loss is still finite
                 self.model.classifier.bias.data[0] = math.nan
             if fault == "memory" and step == 5:
                 torch.empty(2**50)
-            monkeypatch.setattr(os, "fsync", full if fault == "disk" and step > 4 else fsync)
+            monkeypatch.setattr(os, "fsync", full_disk if fault == "disk" and step > 4 else fsync)
 
         monkeypatch.setattr(dcap.Phase, "update", faulty)
         assert message in refusal(train.main, argv("dcap", tiny, tmp_path))
@@ -1694,6 +2275,422 @@ class TestTrain:
             assert get_args_parser().parse_args(["train.py", *flags]).training_script_args == flags
         declared = {train.flag(f.name) for f in dataclasses.fields(evaluate.METHODS[method].Settings)}
         assert declared <= set(train.make_parser(method).format_help().replace(",", " ").split())
+
+
+def quick(method, source, out, extra=""):
+    """Two steps of the first phase."""
+    return argv(method, source, out, f"--phase {PHASES[method][0]} --max-steps 2 {extra}")
+
+
+class TestRuns:
+    @methods
+    def test_a_run_resumes_after_it_its_data_and_its_init_have_moved(self, method, runs, tiny, tmp_path):
+        here, there = tmp_path / "here", tmp_path / "there"
+        shutil.copytree(tiny, here / "data")
+        shutil.copytree(runs / method, here / "init")
+        same_rate = "--finetune-lr 0.01" if method == "dcap" else ""
+        train.main(argv(method, here / "data", here / "run", f"--init {here / 'init'} --max-steps 3 {same_rate}"))
+        export.export(here / "run", here / "small", resumable=True)
+        assert not any(tmp_path.name.encode() in path.read_bytes() for path in (here / "small").iterdir())
+        here.rename(there)
+
+        flags = [method, "--precision", "float32", "--device", "cpu"]
+        assert "--data" in refusal(train.main, [*flags, "--out", there / "run"])
+        flags += ["--data", there / "data"]
+        other = torch.load(there / "init" / f"{PHASES[method][0]}-best.pt")
+        next(iter(other["model"].values())).add_(1)
+        torch.save(other, tmp_path / "other.pt")
+        assert "did not start from" in refusal(
+            train.main, [*flags, "--out", there / "run", "--init", tmp_path / "other.pt"]
+        )
+
+        train.train([*flags, "--out", there / "run", "--init", there / "init"])
+        train.train([*flags, "--out", there / "small"])  # its phases have begun, so it needs no --init
+        for run, name in itertools.product(("run", "small"), PHASES[method][1:]):
+            assert_close(state(there / run, name), state(runs / method, name), rtol=0, atol=0)
+
+    def test_a_preset_can_change_under_a_run(self, tiny, tmp_path, monkeypatch, capsys):
+        train.main(quick("dcap", tiny, tmp_path))
+        monkeypatch.setitem(dcap.SMALL, "smoothing", 0.3)
+        monkeypatch.setitem(dcap.SMALL, "regressor_lr", 0.5)
+        train.main(quick("dcap", tiny, tmp_path, "--max-steps 3"))
+        assert "the run keeps its own --smoothing 0.1" in capsys.readouterr().err
+        settings = train.plan(["dcap", "--out", tmp_path, "--phase", "finetune"]).settings
+        assert (settings.smoothing, settings.regressor_lr) == (0.1, 0.5)  # the second phase has not begun
+        assert "holds another run" in refusal(train.main, quick("dcap", tiny, tmp_path, "--preset paper"))
+
+    @cases("split", data.SPLITS)
+    def test_changed_images_are_noticed(self, split, tiny, tmp_path):
+        source = shutil.copytree(tiny, tmp_path / "data")
+        command = quick("dcap", source, tmp_path / "run", "--report test")
+        before = train.train(command)
+        for path in next((source / split).iterdir()).iterdir():
+            Image.fromarray(noise()).save(path)
+        if split == "test":
+            assert train.train(command)[0]["accuracy"] > before[0]["accuracy"]
+        else:
+            assert f"the {split} images differ" in refusal(train.main, command)
+
+    @methods
+    def test_a_second_phase_on_an_outdated_first_is_passed_over(self, method, tiny, tmp_path, capsys):
+        first = PHASES[method][0]
+        train.main(argv(method, tiny, tmp_path, "--max-steps 1"))
+        assert first not in evaluate.find_checkpoint(tmp_path).name
+        train.main(quick(method, tiny, tmp_path))
+        assert evaluate.find_checkpoint(tmp_path).name == f"{first}-last.pt"
+        assert "has trained on since" in capsys.readouterr().err
+
+    def test_of_equal_validations_the_later_is_best(self, tiny, tmp_path, monkeypatch):
+        monkeypatch.setattr(train, "validate", lambda *_: {"validation": [100]})
+        train.main(argv("dcap", tiny, tmp_path, "--phase pretrain"))
+        assert torch.load(tmp_path / "pretrain-best.pt")["step"] == 8
+
+    def test_a_diverged_model_is_not_saved(self, tiny, tmp_path):
+        assert "has diverged" in refusal(train.main, argv("dcap", tiny, tmp_path, "--lr 1e4 --save-every 1"))
+        for path in tmp_path.glob("*.pt"):
+            scores = [row["score"] for row in evaluate.predict(path, tiny / "val", tiny / "test")]
+            assert 0 < min(scores) < 0.999
+
+    def test_an_edited_log_keeps_its_lines(self, tiny, tmp_path):
+        train.main(quick("dcap", tiny, tmp_path, "--log-every 1"))
+        log, entries = tmp_path / "log.jsonl", checkpoints.read_log(tmp_path)
+        edited = "\ufeffmy first run\r\n\r\n" + log.read_text().replace("\n", " \r\n") + '{"phase": "pre'
+        log.write_bytes(edited.encode())
+        train.main(quick("dcap", tiny, tmp_path, "--max-steps 3"))
+        assert checkpoints.read_log(tmp_path)[:-2] == entries and log.read_text().startswith("my first run\n")
+
+    @cases(
+        ("flags", "useless"),
+        [
+            ("dcap --init RUN --lr-drops 0.5 --crop-area 0.5 --epochs 1", ["--crop-area", "--lr-drops"]),
+            ("dcap --pooling gap --attention-bias 1 --data-dir x", ["--attention-bias", "--data-dir"]),
+            ("dcap --phase finetune --lr 1 --finetune-lr 2", ["--lr"]),
+            ("hct --pooling grid --solver filter --local-area 0.1 0.2", ["--local-area", "--solver"]),
+            ("hct --lr 0.1 --solver filter", []),
+        ],
+    )
+    def test_flags_that_do_nothing_are_named(self, flags, useless, runs, tiny):
+        words = [runs / "dcap" if word == "RUN" else word for word in flags.split()]
+        remarks = train.plan([*words, "--data", tiny, "--preset", "small", "--out", "unused"]).remarks
+        assert sorted(remark.split()[1] for remark in remarks) == useless
+
+    @cases("flag", ["--epochs 3", "--finetune-epochs 0.04"])
+    def test_more_epochs_get_a_command_that_works(self, flag, runs, tiny, tmp_path):
+        run = shutil.copytree(runs / "dcap", tmp_path / "my run")
+        message = refusal(train.main, [*argv("dcap", tiny, run), *flag.split()])
+        train.main(shlex.split(message.partition("python train.py ")[2]))
+        more = checkpoints.latest_checkpoint(tmp_path / "my run-more")
+        assert (more["phase"], more["step"]) == {"--epochs 3": ("pretrain", 4)}.get(flag, ("finetune-1shot", 10))
+        assert more["init_weights"] == checkpoints.fingerprint(state(run, "pretrain", "best"))
+
+    def test_init_from_other_data_pretrains_with_a_new_classifier(self, runs, tmp_path):
+        source = write_classes(tmp_path / "data", "val", 10, 8)
+        command = argv(
+            "dcap", source, tmp_path / "run", f"--init {runs / 'dcap'} --lr 1e-5 --max-steps 1 --report test"
+        )
+        rows = train.train(command)
+        theirs, ours = state(runs / "dcap", "pretrain", "best"), state(tmp_path / "run", "pretrain")
+        assert_close(ours["model.backbone.2.0.0.weight"], theirs["backbone.2.0.0.weight"], atol=1e-3, rtol=0)
+        assert len(ours["model.classifier.bias"]) == 4 and rows[0]["checkpoint"] == "finetune-1shot-last.pt"
+        assert rows[0]["outside_data"].startswith("tiny") and train.train(command) == rows
+
+    def test_training_from_another_thread_returns_its_rows(self, tiny, tmp_path, capsys):
+        rows = []
+        thread = threading.Thread(
+            target=lambda: rows.extend(train.train(quick("dcap", tiny, tmp_path, "--report val")))
+        )
+        thread.start()
+        thread.join()
+        assert len(rows) == 2 and f"{rows[1]['accuracy']:.2f} ± {rows[1]['ci95']:.2f}" in capsys.readouterr().out
+
+    def test_the_tuned_preset_trains_one_model_for_every_shot(self, tiny, tmp_path):
+        flags = "--preset tuned --image-size 24 --way 3 --shot 1 2 --queries 3 --batch-size 16 --finetune-way 4"
+        command = ["dcap", "--data", tiny, *flags.split(), "--device", "cpu", "--max-steps"]
+        rows = train.train([*command, 3, "--out", tmp_path / "whole"])
+        assert {row["checkpoint"] for row in rows} == {"finetune-2shot-last.pt"}
+        for steps in (1, 3):
+            train.train([*command, steps, "--out", tmp_path / "resumed"])
+        assert_close(*(state(tmp_path / run, "finetune-2shot") for run in ("whole", "resumed")), rtol=0, atol=0)
+
+    def test_a_bug_keeps_its_traceback(self):
+        with pytest.raises(ValueError, match="invalid literal"), cli.command():
+            int("x")
+
+    @methods
+    def test_help_leads_with_ten_flags(self, method):
+        leading = train.make_parser(method).format_help().partition("only these")[2].partition("\n\n")[0]
+        assert len(re.findall(r"^  --", leading, re.MULTILINE)) == 10
+
+
+class TestClusters:
+    def test_a_later_phase_that_does_not_fit_is_refused_at_once(self, tiny, tmp_path, monkeypatch):
+        forward = hct.Phase.forward
+
+        def hungry(self, views, labels, step):
+            if self.frozen and len(labels) > 5:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return forward(self, views, labels, step)
+
+        monkeypatch.setattr(hct.Phase, "forward", hungry)
+        assert re.search("stage2 .* fits with --accumulate 4", refusal(train.main, argv("hct", tiny, tmp_path)))
+        assert not (tmp_path / "log.jsonl").exists()
+        train.main(argv("hct", tiny, tmp_path, "--accumulate 4 --max-steps 1"))
+
+    @cases("error", ["database is locked", "disk I/O error"])
+    def test_a_file_system_without_locks(self, error, tiny, tmp_path, monkeypatch, capsys):
+        class Lockless(sqlite3.Connection):
+            def executescript(self, script):
+                raise sqlite3.OperationalError(error)
+
+        monkeypatch.setattr(sqlite3, "connect", functools.partial(sqlite3.connect, factory=Lockless))
+        train.main(quick("dcap", tiny, tmp_path))
+        assert "has no locks" in capsys.readouterr().err and (tmp_path / "pretrain-last.pt").exists()
+
+    def test_each_rank_gets_its_own_card_and_its_share_of_the_jobs_cores(self, monkeypatch):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+        monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+        monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+        monkeypatch.setattr(os, "cpu_count", lambda: 128)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+        monkeypatch.setenv("LOCAL_RANK", "1")
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+        assert [processes.start(name).index for name in ("cuda", "cuda:4")] == [1, 5]
+        assert processes.default_workers(torch.device("cuda")) == 3
+
+    def test_embedding_starts_no_process(self, runs, tiny, monkeypatch):
+        monkeypatch.delattr("multiprocessing.process.BaseProcess.start")
+        model, split = evaluate.load_model(runs / "dcap"), data.load_split(tiny, "val")
+        assert_close(evaluate.embed(model, split, 5, workers=2), evaluate.embed(model, split, 5))
+
+    def test_the_cache_has_a_flag(self, tiny, monkeypatch):
+        monkeypatch.setattr(data, "CACHE_BYTES", 100)
+        for extra, kept in (("", False), ("--cache-gb 0.001", True), ("--cache-gb 0.0001", False)):
+            splits = train.read_splits(train.plan(argv("dcap", tiny, "unused", extra)), None)
+            assert (splits["train"].pixels is not None) == kept
+
+    @pytest.mark.slow
+    @posix
+    @cases("ranks", [1, 2])
+    @cases(
+        ("fault", "message"),
+        [("file", "cannot be read"), ("shm", "shared memory is full"), ("signal", "stopped and saved at step 4")],
+    )
+    def test_no_hang(self, fault, message, ranks, tiny, tmp_path):
+        process = launch([*torchrun(ranks), __file__, "with_fault", str(tiny), str(tmp_path), fault])
+        try:
+            errors = process.communicate(timeout=90)[1]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        assert process.returncode != 0 and message in errors and (ranks > 1 or "Traceback" not in errors), errors
+        assert torch.load(tmp_path / "pretrain-last.pt")["step"] == 4
+
+    @pytest.mark.slow
+    def test_compiling_covers_every_variant_of_the_block(self, tiny):
+        torch.compiler.reset()
+        with torch._dynamo.config.patch(cache_size_limit=8, fail_on_recompile_limit_hit=True):
+            graphs = []
+            for name in PHASES["hct"]:
+                phase, batches = set_up("hct", name, tiny, "--depth 3 --stage2-depth 3")
+                phase.compile(backend=lambda graph, _, graphs=graphs: graphs.append(graph) or graph)
+                train.Stepper(phase, CPU, torch.float32)(batches[0], batches.views, 0)
+                phase.eval().student(torch.zeros(2, 3, 16, 16))
+        assert len(graphs) > 8
+
+
+def with_fault(source, out, fault):
+    """What each process of `test_no_hang` runs: the last rank meets a fault after the first epoch."""
+    fetch, validate = data.Batches.__getitem__, train.validate
+    is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+
+    def full(_):
+        raise RuntimeError("unable to allocate shared memory(shm) for file </torch_1>: No space left on device (28)")
+
+    def faulty_fetch(batches, step):  # in a worker
+        if is_last and step == 5 and fault == "file":
+            data.open_image(f"{source}/gone.png")
+        if is_last and step == 5 and fault == "shm":
+            torch.Tensor.share_memory_ = torch.UntypedStorage._share_fd_cpu_ = full
+        return fetch(batches, step)
+
+    def interrupted_validate(*arguments):
+        if fault == "signal" and os.getpgrp() in (os.getpid(), os.getppid()):  # the group is this test's own
+            threading.Timer(0.02, os.killpg, (0, signal.SIGTERM)).start()
+        return [validate(*arguments) for _ in range(5)][0]
+
+    data.Batches.__getitem__, train.validate = faulty_fetch, interrupted_validate
+    train.main(argv("dcap", source, out, "--workers 2"))
+
+
+def torchrun(ranks):
+    """What stands between `python` and a script, to run it in `ranks` processes."""
+    flags = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node {ranks}"
+    return flags.split() if ranks > 1 else []
+
+
+class Probe:
+    """What the flags of a tiny run make of one of its phases: 6 classes, 72 images."""
+
+    def __init__(self, method, name, tiny, flags):
+        self.phase, self.batches = set_up(method, name, tiny, flags)
+        self.run = train.plan(argv(method, tiny, "unused", flags))
+        self.views, self.weights = self.batches.views, self.phase.state_dict()
+        self.model, self.feed = self.phase.export()["model"], self.run.method.feed(name, self.run.settings)
+
+    def shape(self, name):
+        return tuple(self.weights[name].shape)
+
+    def groups(self, step, key="lr"):
+        optimizer = self.phase.make_optimizer()
+        for weight in self.phase.parameters():
+            weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+        self.phase.update(optimizer, step)
+        return [round(group[key], 7) for group in optimizer.param_groups]
+
+    def images(self):
+        return data.finish(self.batches[0], self.views, CPU)
+
+
+# For each setting: flags, what to look at, and what its help promises. Settings that change an
+# equation name the test that holds that equation to a loop.
+SETTINGS = {
+    ("dcap", "pretrain"): {
+        "backbone": ("conv4-128", lambda p: p.shape("model.classifier.weight"), (6, 128)),
+        "poolings": ("1", lambda p: p.model.descriptors(p.images()[0][:, 0]).shape[1], 64),
+        "image_size": ("20", lambda p: (p.images()[0].shape[-1], p.model.image_size), (20, 20)),
+        "crop_area": ("0.3", lambda p: p.views[0].area, (0.3, 1.0)),
+        "window": ("0.75", lambda p: (p.views[0].size, p.views[0].within, p.model.image_size), (12, 16, 16)),
+        "held_out": ("0.25", lambda p: (len(train.hold_out(p.batches.split, p.feed)[1]), p.phase.epoch_steps), (18, 3)),
+        "weight_decay": ("0.2", lambda p: p.groups(0, "weight_decay"), [0.2, 0.2]),
+        "epochs": ("3", lambda p: p.phase.steps, 12),
+        "batch_size": ("8", lambda p: (len(p.images()[0]), p.phase.epoch_steps), (8, 8)),
+        "lr": ("0.3", lambda p: p.groups(0)[0], 0.3),
+        "lr_drops": ("0.25 1", lambda p: [p.groups(step)[0] for step in (1, 2, 4)], [0.02, 0.002, 0.0002]),
+        "schedule": ("linear", lambda p: [p.groups(step)[0] for step in (0, 6)], [0.02, 0.005]),
+        "seed": ("3", lambda p: p.batches.seed, 3),
+        "mirror": (
+            None,
+            lambda p: {
+                bool((x == data.finish(p.batches[0]._replace(draws=[torch.ones(16, 1, 10)]), p.views, CPU)[0][i]).all())
+                for i, x in enumerate(p.images()[0])
+            },
+            {True},
+        ),
+        "pretraining": TestDcap.test_eq6_and_eq7,
+        "optimizer": TestDcap.test_muon_against_a_singular_value_decomposition,
+    },
+    ("dcap", "finetune-2shot"): {
+        "attention_bias": ("0.7", lambda p: round(p.model.pooling.score.bias.item(), 5), 0.7),
+        "regressor_kernel": ("3", lambda p: p.shape("model.pooling.hidden.weight"), (8, 64, 3, 3)),
+        "finetune_queries": ("9 4", lambda p: p.batches[0].labels.shape, (4, 3, 6)),
+        "finetune_batch_size": ("2", lambda p: (len(p.images()[0]), p.phase.steps), (2, 16)),
+        "finetune_epochs": ("0.1", lambda p: p.phase.steps, 25),
+        "finetune_lr": ("0.3", lambda p: p.groups(0), [0.3, 0.01]),
+        "regressor_lr": ("0.3", lambda p: p.groups(0), [0.01, 0.3]),
+        "finetune_lr_drops": ("0.5", lambda p: p.groups(3) + p.groups(4), [0.01, 0.01, 0.001, 0.001]),
+        "finetune_way": ("5", lambda p: p.batches[0].labels.shape, (4, 5, 4)),
+        "finetune_shot": ("2", lambda p: (p.run.phases, "serves" in p.feed), (["pretrain", "finetune-2shot"], False)),
+        "finetune_window": ("0.5", lambda p: (p.images()[0].shape[-1], p.views[0].within), (8, 16)),
+        "way": ("2", lambda p: p.batches[0].labels.shape, (4, 2, 4)),
+        "shot": ("2 3", lambda p: p.run.phases[1:], ["finetune-2shot", "finetune-3shot"]),
+        **dict.fromkeys(("pooling", "smoothing_gradient", "meta_weight"), TestDcap.test_eq4_5_and_8_to_12),
+        **dict.fromkeys(
+            "smoothing entropy_weight dense_weight base_images base_loss".split(),
+            TestDcap.test_what_the_base_loss_classifies,
+        ),
+    },
+    ("hct", "stage1"): {
+        "patch": ("2", lambda p: p.shape("student.sets.0.patch_embed.proj.weight"), (16, 3, 2, 2)),
+        "width": ("24", lambda p: p.model(p.images()[0][:, 0]).shape[1], 24),
+        "depth": ("3", lambda p: len(p.model.sets[0].blocks), 3),
+        "heads": ("4", lambda p: p.model.sets[0](p.images()[0][:, 0]).q.shape[1], 4),
+        "position_grid": ("7", lambda p: p.shape("student.sets.0.pos_embed"), (1, 50, 16)),
+        "head_hidden": ("9", lambda p: p.shape("objectives.0.head.mlp.2.weight"), (9, 9)),
+        "head_bottleneck": ("9", lambda p: p.shape("objectives.0.head.last_layer.weight"), (20, 9)),
+        "head_out": ("9", lambda p: p.shape("objectives.0.surrogates.class"), (6, 9)),
+        "image_size": ("25", lambda p: [x.shape[-1] for x in p.images()], [24, 12]),
+        "local_scale": ("0.75", lambda p: p.images()[1].shape[-1], 12),
+        "local_views": ("5", lambda p: p.images()[1].shape[1], 5),
+        "global_area": ("0.2 0.3", lambda p: [view.area for view in p.views], [(0.2, 0.3), (0.05, 0.4)]),
+        "local_area": ("0.2 0.3", lambda p: [view.area for view in p.views], [(0.6, 1.0), (0.2, 0.3)]),
+        "colour": ("0.5", lambda p: dataclasses.astuple(p.views[0])[3:7], (0.4, 0.1, (0.5, 0.05), (0, 0.1))),
+        "test_crop": (
+            "0.5",
+            lambda p: evaluate.embed(p.model, p.batches.split)[0, 0].allclose(
+                p.model(data.prepare([p.batches.split.image(0)], 16, 0.5))[0], atol=1e-5
+            ),
+            True,
+        ),
+        "dino_weight": ("0.3", lambda p: p.phase.loss_weights(0)["dino"], 0.3),
+        "class_weight": ("0.5", lambda p: p.phase.loss_weights(0)["class"], 8),
+        "patch_weight": ("0.5", lambda p: [p.phase.loss_weights(epoch)["patch"] for epoch in (249, 250)], [8, 0]),
+        "ce_weight": ("0.3", lambda p: p.phase.loss_weights(0)["ce"], 0.3),
+        "surrogate_std": (
+            "3 --head-out 900",
+            lambda p: round(p.weights["objectives.0.surrogates.class"].std().item()),
+            3,
+        ),
+        "surrogate_decay": ("2", lambda p: p.groups(0, "weight_decay"), [0.04, 0, 0.08]),
+        "weight_decay": (
+            "0.1 0.3",
+            lambda p: [p.groups(step, "weight_decay")[0] for step in (0, 4, 8)],
+            [0.1, 0.2, 0.3],
+        ),
+        "epochs": ("3", lambda p: p.phase.steps, 12),
+        "warmup_epochs": ("0.75", lambda p: [p.groups(step)[0] for step in range(3)], [0.0005, 0.001, 0.0015]),
+        "batch_size": ("8", lambda p: (len(p.images()[0]), p.phase.epoch_steps), (8, 9)),
+        "lr": ("0.3", lambda p: p.groups(2)[:2], [0.3, 0.3]),
+        "position_start": TestHct.test_waves_against_a_loop,
+        "drop_path": TestHct.test_drop_path_rises_over_the_blocks_and_is_unbiased,
+        "surrogate_loss": TestHct.test_eq1_and_5_to_7_and_9,
+        "surrogate_temperature": TestHct.test_sharp_surrogates_with_a_temperature_are_cross_entropy,
+        "surrogate_lr": TestHct.test_the_surrogates_have_their_own_rate,
+        **dict.fromkeys(
+            ("teacher_momentum", "teacher_temperature"), TestHct.test_stage_1_gives_the_losses_of_the_authors_code
+        ),
+    },
+    ("hct", "stage2"): {
+        "stage2_depth": ("3", lambda p: [len(vit.blocks) for vit in p.model.sets], [2, 3, 3]),
+        "stage2_epochs": ("3", lambda p: p.phase.steps, 12),
+        "stage2_schedule": ("4", lambda p: (p.phase.steps, p.groups(8, "weight_decay")[0]), (8, 0.22)),
+        "stage2_warmup_epochs": ("0.5", lambda p: [p.groups(step)[0] for step in range(2)], [0.0005, 0.001]),
+        "stage2_batch_size": ("8", lambda p: (len(p.images()[0]), p.phase.epoch_steps), (8, 9)),
+        "stage2_lr": ("0.3", lambda p: p.groups(0)[0], 0.3),
+        "one_by_one": TestTrain.test_one_by_one,
+        **dict.fromkeys(("pooling", "solver", "seeding"), TestHct.test_the_cascade_pools_as_its_settings_say),
+    },
+}
+
+
+class TestSettings:
+    @cases(
+        ("method", "name", "setting"),
+        [(*phase, name) for phase, rows in SETTINGS.items() for name, row in rows.items() if isinstance(row, tuple)],
+    )
+    def test_it_does_what_its_help_says(self, method, name, setting, tiny):
+        value, look, wanted = SETTINGS[method, name][setting]
+        probe = Probe(method, name, tiny, f"{train.flag(setting)} {value}" if value else f"--no-{setting}")
+        probe.phase.eval()
+        assert look(probe) == wanted
+
+    @methods
+    def test_none_is_left_out(self, method):
+        listed = {name for (owner, _), rows in SETTINGS.items() if owner == method for name in rows}
+        assert {field.name for field in dataclasses.fields(evaluate.METHODS[method].Settings)} <= listed
+
+    def test_validation_takes_its_sizes_and_class_depth_from_the_flags(self, tiny, tmp_path, monkeypatch):
+        for split in data.SPLITS:
+            shutil.copytree(tiny / split, tmp_path / "data" / split / "group")
+        seen, score = [], evaluate.task_accuracies
+        monkeypatch.setattr(
+            evaluate, "task_accuracies", lambda f, y, *a: seen.append((len(f), *a[:3])) or score(f, y, *a)
+        )
+        train.main(
+            quick(
+                "dcap", tmp_path / "data", tmp_path / "run", "--class-depth 2 --val-images 7 --queries 4 --report test"
+            )
+        )
+        assert seen == [(21, 3, 1, 4), (21, 3, 2, 4), (24, 3, 1, 4), (24, 3, 2, 4)]
 
 
 def free_port():
@@ -1782,6 +2779,39 @@ class TestTools:
             assert message in refusal(import_vit.main, [path, "--out", tmp_path / "bad"])
         assert not (tmp_path / "ran").exists() and not (tmp_path / "bad").exists()
         assert "already holds a run" in refusal(import_vit.main, [path, "--out", tmp_path / "dino"])
+
+    @cases("wrapper", ["model", "state_dict", "model_state_dict"])
+    def test_a_training_checkpoint_with_another_normalisation(self, wrapper, tmp_path, capsys):
+        vit, path = hct.ViT(hct.Settings(**TINY_HCT), 2).eval(), tmp_path / "vit.pth"
+        weights = {f"_orig_mod.module.{name}": value for name, value in vit.state_dict().items()}
+        torch.save({wrapper: weights, "epoch": np.int64(3), "best": np.float32(0.5)}, path)
+        import_vit.main([str(path), "--out", str(tmp_path / "a"), "--heads", "2"])
+        assert "ImageNet's" in capsys.readouterr().err
+        import_vit.main(f"{path} --out {tmp_path / 'b'} --heads 2 --mean 0.5 0.1 0.3 --std 0.5 1 0.2".split())
+        x = torch.rand(2, 3, 16, 16)
+        theirs = (x - torch.tensor([0.5, 0.1, 0.3]).view(3, 1, 1)) / torch.tensor([0.5, 1, 0.2]).view(3, 1, 1)
+        assert_close(evaluate.load_model(tmp_path / "b")(data.normalise(x)), vit(theirs).tokens[:, 0])
+        torch.save({"mine": weights, "epoch": 3}, path)
+        assert "it has mine, epoch" in refusal(import_vit.main, [path, "--out", tmp_path / "c"])
+
+    @methods
+    def test_an_exported_run_scores_the_same_and_is_never_overwritten(self, method, runs, tiny, tmp_path, capsys):
+        export.main([str(runs / method), str(out := tmp_path / "out")])
+        assert sorted(os.listdir(out)) == sorted(["log.jsonl", *(f"{name}-best.pt" for name in PHASES[method])])
+        assert scored(capsys, out, "--data", tiny) == scored(capsys, runs / method)
+        assert "say where it is with --data" in refusal(evaluate.main, [out])
+        assert "finished run" in refusal(train.main, argv(method, tiny, out))
+        assert "not empty" in refusal(export.main, [runs / method, out])
+
+    def test_curves_of_a_run_in_its_first_epoch(self, runs, tmp_path):
+        (tmp_path / "log.jsonl").write_text((runs / "hct/log.jsonl").read_text()[:1500])
+        figures.main([str(tmp_path)])
+        assert os.listdir(tmp_path / "figures") == ["curves.png"]
+
+    def test_every_planted_mistake_still_fits_the_code(self):
+        for file, mistakes in mutate.MISTAKES.items():
+            source = (ROOT / file).read_text(encoding="utf-8")
+            assert [right for right, _ in mistakes if source.count(right) != 1] == []
 
     @cases("phase", ["stage1", "stage2"])
     def test_training_from_imported_weights(self, phase, tiny, tmp_path, capsys):
@@ -1965,4 +2995,4 @@ class TestProject:
 
 
 if __name__ == "__main__":
-    two_ranks(*sys.argv[1:])
+    {"two_ranks": two_ranks, "with_fault": with_fault}[sys.argv[1]](*sys.argv[2:])

@@ -90,8 +90,9 @@ class Recorder:
             others = [f"{name.replace('_', ' ')} {score:.2f}" for name, score in scores.items() if name != "validation"]
             self._say(step, ", ".join([f"validation {stages}", *others]))
 
-        # Only scheduled validations compete, so where a run was stopped cannot change its best.
-        is_best = scheduled and np.mean(scores["validation"]) > self.best
+        # Only scheduled validations compete, so where a run was stopped cannot change its best. A tie
+        # goes to the later: easy classes may score 100% after one epoch, long before the model has learnt much.
+        is_best = scheduled and np.mean(scores["validation"]) >= self.best
         if is_best:
             self.best = float(np.mean(scores["validation"]))
 

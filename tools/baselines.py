@@ -253,11 +253,11 @@ def stage1_loss(
 class Stage1:
     """Stage 1's training step, at given rates."""
 
-    def __init__(self, weights: Weights, heads: int) -> None:
-        self.w, self.heads = copy.deepcopy(weights), heads
+    def __init__(self, weights: Weights, heads: int, dtype: torch.dtype = torch.float32) -> None:
+        self.w, self.heads, self.dtype = copy.deepcopy(weights), heads, dtype
         self.trained = {k: v.requires_grad_() for k, v in self.w.items() if "teacher" not in k and "centre" not in k}
         groups = [[p for p in self.trained.values() if (p.ndim > 1) == decayed] for decayed in (True, False)]
-        self.optimizer = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0, foreach=False)
+        self.optimizer = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0, fused=True)
 
     def __call__(
         self,
@@ -270,7 +270,8 @@ class Stage1:
         first_epoch: bool = False,
     ) -> Tensor:
         """Take one step, and return its loss."""
-        loss, mean = stage1_loss(self.w, views, labels, self.heads, temperature)
+        with torch.autocast(labels.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            loss, mean = stage1_loss(self.w, views, labels, self.heads, temperature)
         self.optimizer.zero_grad()
         loss.backward()
         for name, parameter in self.trained.items():

@@ -2,8 +2,9 @@
 
     python -m tools.benchmark [pooling] [training] [data] [evaluation] [profile] [--attention FILE]
 
-Each side of a comparison lives in a process of its own, so that its peak memory and its allocator
-are its own. The sides take turns, and the median time counts. Run it on a quiet machine.
+Each side of a comparison lives in a process of its own, so that its peak memory is its own. Both get
+the same allocator, precision and inputs. They take turns, and the median time counts. Run it on a
+quiet machine.
 """
 
 import multiprocessing
@@ -26,6 +27,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from . import baselines
 
@@ -53,6 +57,7 @@ def clock(device: torch.device) -> float:
 def serve(side: Side, device: torch.device, pipe: Connection) -> None:
     """Run a side's job whenever asked, and answer with its seconds, peak gigabytes and result."""
     warnings.simplefilter("ignore")
+    ours(device)
     job = side(device)
     while pipe.recv():
         began = clock(device)
@@ -89,8 +94,41 @@ def compare(title: str, sides: dict[str, Side], device: torch.device, rounds: in
 
 
 def ours(device: torch.device) -> None:
-    """Set the process up as `train.py` and `evaluate.py` do."""
+    """Set the process up as `train.py` and `evaluate.py` do. Every side gets this, the baselines too."""
     evaluate.start(str(device))
+
+
+def count_operators(job: Job) -> int:
+    """How many operators a job calls, views aside. On a GPU each costs a launch, however small it is."""
+    count = 0
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            nonlocal count
+            count += not operator.is_view
+            return operator(*args, **(kwargs or {}))
+
+    with Counting():
+        job()
+    return count
+
+
+def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second in a large matrix product: the best that any training step could reach."""
+    side = 2048 if device.type == "cpu" else 8192
+    matrix, times = torch.randn(side, side, device=device).to(dtype), []
+    for _ in range(8):
+        began = clock(device)
+        torch.mm(matrix, matrix)
+        times.append(clock(device) - began)
+    return 2 * side**3 / min(times)
+
+
+def _count_products(job: Job) -> int:
+    """The operations in a job's matrix products and convolutions."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it cannot see into fused attention
+        job()
+    return counter.get_total_flops()
 
 
 # ---- Pooling ---------------------------------------------------------------------------------------
@@ -115,7 +153,6 @@ def attention(file: Path | None, n: int, device: torch.device) -> tuple[Tensor, 
 
 def pooling_job(how: str, file: Path | None, n: int, device: torch.device) -> Job:
     """One way to halve `n` tokens."""
-    ours(device)  # for every side, so that bare eigh is as fast as it can be
     tokens, logits, adjacency = attention(file, n, device)
     images = list(zip(logits, adjacency.expand(8, n, n), strict=True))
     weights = torch.stack([baselines.edge_weights(*image) for image in images])
@@ -135,7 +172,8 @@ def pooling_job(how: str, file: Path | None, n: int, device: torch.device) -> Jo
     labels = job()[1]
     cut = np.mean([baselines.normalised_cut(*image, each) for image, each in zip(images, labels, strict=True)])
     kept = np.mean([baselines.variance_kept(x, each) for x, each in zip(tokens, labels, strict=True)])
-    return lambda: (job(), f"normalised cut {cut:.1f}, variance kept {kept:.4f}")[1]
+    remark = f"normalised cut {cut:.1f}, variance kept {kept:.4f}, {count_operators(job):,} operators"
+    return lambda: (job(), remark)[1]
 
 
 def pooling(args: Any, device: torch.device) -> None:
@@ -156,37 +194,65 @@ def pooling(args: Any, device: torch.device) -> None:
 
 
 def training_job(command: str, how: str, device: torch.device) -> Job:
-    """One step of the first phase that `train.py command` would train, on demo images."""
+    """One step of the first phase that `train.py command` would train, on demo images.
+
+    `how` is "plain" PyTorch, "ours", ours "compiled", or ours "fed" by the loader.
+    """
     run = train.plan([*command.split(), "--out", os.devnull])
     name, settings, split = run.phases[0], run.settings, data.load_split("demo", "train")
     phase = run.method.make_phase(name, settings, len(split.classes), len(split)).to(device)
     batches = train.make_batches(run, run.method.feed(name, settings), split)
-    batch = batches[0]
-    if how == "plain":  # its views are ready on the device; ours pays for colour and blur
-        views, labels = data.finish(batch, batches.views, device), batch.labels.to(device)
-        if name == "stage1":
-            return partial(baselines.Stage1(phase.state_dict(), run.record["settings"]["heads"]), views, labels)
-        weights = dict(phase.model.named_parameters())
-        optimizer = torch.optim.SGD(weights.values(), 0.1, 0.9, weight_decay=5e-4, nesterov=True, foreach=False)
+    batch, dtype = batches[0], train.choose_precision(run.args.precision, device)
+    if how == "plain":
+        return _plain_step(phase, run.settings, batch, batches.views, dtype, device)
+    stepper = train.Stepper(phase, device, dtype)
+    if how == "fed":
+        return _fed_step(stepper, batches, device)
 
-        def plain() -> None:
-            optimizer.zero_grad()
-            baselines.dense_loss(weights, views[0][:, 0], labels, run.record["settings"]["poolings"]).backward()
-            optimizer.step()
-
-        return plain
-    ours(device)
+    job = partial(stepper, batch, batches.views, 0)
+    least_seconds = _count_products(job) / _product_rate(device, dtype)
     if how == "compiled":
         phase.compile()
-    stepper, pool, pooled = (
-        train.Stepper(phase, device, train.choose_precision(None, device)),
-        spectral.spectral_pool,
-        [0.0],
-    )
+
+    def step() -> str:
+        began = clock(device)
+        job()
+        seconds = clock(device) - began
+        return f"{batch.labels.numel() / seconds:,.1f} images/s, {least_seconds / seconds:.0%} of the product rate"
+
+    return step
+
+
+def _plain_step(
+    phase: Any, settings: Any, batch: data.Batch, views: Sequence[data.View], dtype: torch.dtype, device: torch.device
+) -> Job:
+    """The same step as it is usually written, from the same weights and crops, under the same autocast."""
+    labels = batch.labels.to(device)
+    if not hasattr(settings, "poolings"):
+        stage1 = baselines.Stage1(phase.state_dict(), settings.heads, dtype)
+        return lambda: stage1(data.finish(batch, views, device), labels)
+    weights = dict(phase.model.named_parameters())
+    optimizer = torch.optim.SGD(weights.values(), 0.1, 0.9, weight_decay=5e-4, nesterov=True, fused=True)
+
+    def step() -> None:
+        images = data.finish(batch, views, device)[0][:, 0]
+        optimizer.zero_grad()
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            loss = baselines.dense_loss(weights, images, labels, settings.poolings)
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def _fed_step(stepper: train.Stepper, batches: data.Batches, device: torch.device) -> Job:
+    """A step with its loading, and the shares of it that go to waiting for data and to pooling."""
+    pool, pooling_seconds = spectral.spectral_pool, []
 
     def timed_pool(*args: Any, **kwargs: Any) -> Any:
-        began, result = clock(device), pool(*args, **kwargs)
-        pooled[0] += clock(device) - began
+        began = clock(device)
+        result = pool(*args, **kwargs)
+        pooling_seconds.append(clock(device) - began)
         return result
 
     spectral.spectral_pool = timed_pool  # in this process alone
@@ -194,16 +260,14 @@ def training_job(command: str, how: str, device: torch.device) -> Job:
     loader = iter(torch.utils.data.DataLoader(batches, None, sampler=range(10**6), num_workers=workers))
 
     def step() -> str:
-        began, pooled[0] = clock(device), 0
-        fresh = next(loader) if how == "fed" else batch
+        pooling_seconds.clear()
+        began = clock(device)
+        batch = next(loader)
         waited = time.perf_counter() - began
-        stepper(fresh, batches.views, 0)
+        stepper(batch, batches.views, 0)
         seconds = clock(device) - began
-        return (
-            f"{batch.labels.numel() / seconds:,.1f} images/s"
-            + f", pooling {pooled[0] / seconds:.1%}" * (pooled[0] > 0)
-            + f", waiting for data {waited / seconds:.1%}" * (how == "fed")
-        )
+        remark = f"{batch.labels.numel() / seconds:,.1f} images/s, waiting for data {waited / seconds:.1%}"
+        return f"{remark}, pooling {sum(pooling_seconds) / seconds:.1%}" if pooling_seconds else remark
 
     return step
 
@@ -211,50 +275,65 @@ def training_job(command: str, how: str, device: torch.device) -> Job:
 def training(args: Any, device: torch.device) -> None:
     """A step of each method against plain PyTorch, and the share of stage 2 that is pooling."""
     few = 1 if device.type == "cpu" else 16  # the large models' batches, so that float32 baselines fit
-    for title, command in {
+    commands = {
         "DCAP Conv4-64, 32 px, batch 256": "dcap --preset small --batch-size 256",
         "DCAP Conv4-64, 84 px, batch 256": "dcap --preset paper --backbone conv4-64",
         f"DCAP ResNet12, 84 px, batch {16 * few}": f"dcap --preset paper --batch-size {16 * few}",
         "Stage 1, `small`": "hct --preset small",
         f"Stage 1, ViT-S/8, batch {few}": f"hct --preset paper --batch-size {few}",
-    }.items():
-        kinds = ["plain", "ours"] + ["compiled"] * args.compile
-        compare(title, {how: partial(training_job, command, how) for how in kinds}, device, rounds=3)
-    command = f"hct --preset paper --phase stage2 --batch-size {few} --solver "
-    sides: dict[str, Side] = {f"`{s}`": partial(training_job, command + s, "fed") for s in ("eigh", "filter")}
+    }
+    kinds = ["plain", "ours", "compiled"] if args.compile else ["plain", "ours"]
+    for title, command in commands.items():
+        sides: dict[str, Side] = {
+            how: partial(training_job, f"{command} --precision {args.precision}", how) for how in kinds
+        }
+        compare(title, sides, device, rounds=3)
+    command = f"hct --preset paper --phase stage2 --batch-size {few} --precision {args.precision} --solver "
+    sides = {f"`{solver}`": partial(training_job, command + solver, "fed") for solver in ("eigh", "filter")}
     compare(f"Stage 2, `paper`, batch {few}", sides, device, rounds=2)
 
 
 # ---- Data ------------------------------------------------------------------------------------------
 
 
-def cropping_job(how: str, device: torch.device) -> Job:
-    """A worker's share of the `paper` multi-crop: 32 JPEG files of 480 px, on one core."""
-    torch.set_num_threads(1)
+def _write_photos(count: int, size: tuple[int, int]) -> tuple[Any, list[str]]:
+    """JPEG files with detail at every scale, and the temporary folder that must live as long as they."""
     folder, rng = tempfile.TemporaryDirectory(), np.random.default_rng(0)
-    files = [f"{folder.name}/{index}.jpg" for index in range(32)]
+    files = [f"{folder.name}/{index}.jpg" for index in range(count)]
     for file in files:
-        Image.fromarray(rng.integers(256, size=(80, 80, 3), dtype=np.uint8)).resize((480, 480)).save(file, quality=90)
+        coarse = rng.integers(256, size=(size[1] // 6, size[0] // 6, 3), dtype=np.uint8)
+        Image.fromarray(coarse).resize(size).save(file, quality=90)
+    return folder, files
+
+
+def cropping_job(how: str, device: torch.device) -> Job:
+    """The `paper` multi-crop of 32 JPEG files of 480 px, on one core, with its colour and blur."""
+    torch.set_num_threads(1)
+    folder, files = _write_photos(32, (480, 480))
     if how == "plain":
         return lambda: (folder, [baselines.multi_crop(Image.open(file).convert("RGB")) for file in files])
     run = train.plan(["hct", "--preset", "paper", "--batch-size", "32"])
     batches = train.make_batches(run, run.method.feed("stage1", run.settings), data.from_files({"all": files}, ""))
-    return lambda: (folder, batches[0])
+    return lambda: (folder, data.finish(batches[0], batches.views, device))
+
+
+def _photo_job(how: str, file: str, device: torch.device) -> Job:
+    """From a large JPEG file to the 224 px that a model sees, on one core."""
+    torch.set_num_threads(1)
+    if how == "plain":
+        return lambda: data.centre_crop(np.array(Image.open(file)), 224, 0.875)
+    return lambda: data.centre_crop(np.array(data.open_image(file, 256)), 224, 0.875)
 
 
 def feeding(args: Any, device: torch.device) -> None:
-    """The workers' cost against all-Pillow, and how long each preset's steps wait for data."""
-    compare("Multi-crop of 32 JPEGs", {how: partial(cropping_job, how) for how in ("plain", "ours")}, device)
-    for command in (
-        "dcap --preset small",
-        "dcap --preset small --phase finetune",
-        "hct --preset small",
-        "hct --preset small --phase stage2",
-        "dcap --preset paper --batch-size 16",
-        "hct --preset paper --batch-size 1",
-    ):
-        rounds = 20 if "small" in command else 2
-        compare(f"`{command}`", {"ours": partial(training_job, command, "fed")}, device, rounds)
+    """Views against all-Pillow, large photos against decoding them whole, and how long steps wait for data."""
+    compare("Multi-crop of 32 JPEGs", {how: partial(cropping_job, how) for how in ("plain", "ours")}, device, 3)
+    folder, (file,) = _write_photos(1, (4000, 3000))
+    with folder:
+        compare("A 12-megapixel JPEG", {how: partial(_photo_job, how, file) for how in ("plain", "ours")}, device, 9)
+    for command in ("dcap --preset small", "dcap --preset small --phase finetune", "hct --preset small"):
+        side = partial(training_job, f"{command} --precision {args.precision}", "fed")
+        compare(f"`{command}`", {"ours": side}, device, rounds=10)
 
 
 # ---- Evaluation ------------------------------------------------------------------------------------
@@ -271,7 +350,6 @@ def scoring_job(
         drawn = torch.from_numpy(data.sample_tasks(labels.numpy(), 5, shot + 1, tasks, 0)).to(device)
         score = partial(baselines.task_accuracies, features, labels.to(device), drawn, shot, True, classifier)
     else:
-        ours(device)
         score = partial(evaluate.task_accuracies, features, labels, 5, shot, None, tasks, classifier)
     return lambda: f"accuracy {100 * score().mean():.3f}"
 
@@ -301,12 +379,13 @@ def evaluation(args: Any, device: torch.device) -> None:
 
 def profile(args: Any, device: torch.device) -> None:
     """Where the time goes in the jobs that gain least: each one's four costliest operations."""
+    precision = f"--precision {args.precision}"
     print("\n| Job | Costliest operations |\n| --- | --- |")
     for title, side in {
         "`filter`, 784 → 392": partial(pooling_job, "filter", args.attention, 784),
-        "DCAP ResNet12": partial(training_job, "dcap --preset paper --batch-size 16", "ours"),
-        "Stage 1, `small`": partial(training_job, "hct --preset small", "ours"),
-        "Stage 1, ViT-S/8": partial(training_job, "hct --preset paper --batch-size 1", "ours"),
+        "DCAP ResNet12": partial(training_job, f"dcap --preset paper --batch-size 16 {precision}", "ours"),
+        "Stage 1, `small`": partial(training_job, f"hct --preset small {precision}", "ours"),
+        "Stage 1, ViT-S/8": partial(training_job, f"hct --preset paper --batch-size 1 {precision}", "ours"),
         "Scoring, centroid": partial(scoring_job, "ours", 20, 12_000, 10_000, 5, "centroid"),
         "Scoring, nearest": partial(scoring_job, "ours", 20, 12_000, 2000, 5, "nearest"),
     }.items():
@@ -332,12 +411,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             help=".npz of real logits (B, 784, 784) and tokens (B, 784, D) (default: synthetic ones)",
         )
         parser.add_argument("--compile", action="store_true", help="also time training with torch.compile")
+        precisions = ("float32", "bfloat16")
+        parser.add_argument("--precision", choices=precisions, default="float32", help="of training (default: float32)")
         parser.add_argument("--device", help="cpu or cuda (default: cuda if there is one)")
         args = parser.parse_args(argv)
         if unknown := set(args.sections) - sections.keys():
             parser.error(f"there is no section {min(unknown)}")
         device = evaluate.start(args.device)
-        print(f"{train.hardware(device)}, torch {torch.__version__}, {train.choose_precision(None, device)}\n")
+        print(f"{train.hardware(device)}, torch {torch.__version__}, {args.precision}")
+        print(f"Matrix products: {_product_rate(device, getattr(torch, args.precision)) / 1e9:,.0f} GFLOP/s\n")
         print("| Job | Side | ms | Speed | Peak GB | Remark |\n| --- | --- | ---: | ---: | ---: | --- |")
         for name in args.sections or sections:
             sections[name](args, device)

@@ -7,7 +7,6 @@ gives the attention map (its Figure 7) and the descriptors' similarity (Figure 1
 t-SNE of validation classes, and the training curves.
 """
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,8 +22,10 @@ if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import evaluate
     import hct
     import spectral
+    from harness import checkpoints
 else:  # installed
     from .. import data, dcap, evaluate, hct, spectral
+    from ..harness import checkpoints
 
 Rows = dict[str, Any]  # a figure's rows by name: a picture (H, W, 3) or a heat map (h, w) for each image
 
@@ -98,10 +99,12 @@ def draw_tsne(figure: Any, model: evaluate.Model, split: data.Split) -> None:
 def draw_curves(figure: Any, log: Path) -> None:
     """A row for each phase of the log, and a panel for each of its terms."""
     curves: dict[str, dict[str, list[tuple[int, Any]]]] = {}
-    for entry in (json.loads(line) for line in log.read_bytes().splitlines() if line.endswith(b"}")):
+    for entry in checkpoints.read_log(log.parent):
         for term in entry.keys() - {"phase", "step", "epoch", "seconds", "images_per_second"}:
             # The cascade's terms end in their stage's number; the stages share a panel.
             curves.setdefault(entry["phase"], {}).setdefault(term, []).append((entry["step"], entry[term]))
+    if not curves:
+        return
     panels = {phase: sorted({term.rstrip("123") for term in terms}) for phase, terms in curves.items()}
     columns = max(map(len, panels.values()))
     figure.set_size_inches(2.3 * columns, 2.2 * len(panels))
@@ -148,39 +151,48 @@ def main(argv: Sequence[str] | None = None) -> None:
         except ImportError:
             raise data.Refusal("this needs the figures extra: pip install matplotlib scikit-learn") from None
 
-        checkpoint = evaluate.read_checkpoint(evaluate.find_checkpoint(args.run))
-        model = evaluate.build_model(checkpoint, evaluate.last_stage(checkpoint))
-        folder, split = checkpoint["path"].parent, None
-        if args.data or checkpoint["run"]["data"]:
-            split = evaluate.run_split(checkpoint, "val", args.data)
-        photos = [data.open_image(path) for path in data.expand(args.images)[:8]]
-        if split and not photos:
-            photos = [split.image(index) for index in np.flatnonzero(split.places() == 0)[:6]]
-        if not photos:
-            raise data.Refusal(f"{args.run} was imported and has no data of its own: give --images or --data")
-        crops = [data.centre_crop(np.array(photo), model.image_size, model.test_crop) for photo in photos]
-        pictures = data.to_float(torch.from_numpy(np.stack(crops)))
-        if isinstance(model, hct.Cascade):
-            rows = cascade_rows(model, pictures)
-        else:
-            runs = [args.run, args.compare] if args.compare else [args.run]
-            rows = learner_rows(
-                model, pictures, [evaluate.phase_file(r, "pretrain") or evaluate.find_checkpoint(r) for r in runs]
-            )
-
         figures = {name: Figure(layout="constrained") for name in ("images", "tsne", "curves")}
-        draw_rows(figures["images"], {"image": pictures.permute(0, 2, 3, 1), **rows})
-        if split:
-            draw_tsne(figures["tsne"], evaluate.build_model(checkpoint), split)
-        if (folder / "log.jsonl").exists():
-            draw_curves(figures["curves"], folder / "log.jsonl")
-        (out := args.out or folder / "figures").mkdir(parents=True, exist_ok=True)
+        folder, outside_data = args.run if args.run.is_dir() else args.run.parent, None
+        if args.run.is_dir() and checkpoints.read_log(folder) and not any(folder.glob("*.pt")):
+            data.say("note: the run has no checkpoint yet, so only its curves are drawn")
+        else:
+            checkpoint = evaluate.read_checkpoint(evaluate.find_checkpoint(args.run))
+            outside_data = checkpoint["outside_data"]
+            _draw_model(figures, checkpoint, args)
+        draw_curves(figures["curves"], folder / "log.jsonl")
+
+        out = args.out or folder / "figures"
+        out.mkdir(parents=True, exist_ok=True)
         for name, figure in figures.items():
             if figure.axes:
-                if checkpoint["outside_data"]:
-                    figure.supxlabel(f"These weights saw outside data: {checkpoint['outside_data']}", fontsize=8)
+                if outside_data:
+                    figure.supxlabel(f"These weights saw outside data: {outside_data}", fontsize=8, parse_math=False)
                 figure.savefig(out / f"{name}.png", dpi=110)
                 print(out / f"{name}.png")
+
+
+def _draw_model(figures: dict[str, Any], checkpoint: evaluate.Record, args: Any) -> None:
+    """The figures that need a model: what it sees in some images, and a t-SNE of its features."""
+    model = evaluate.build_model(checkpoint, evaluate.last_stage(checkpoint))
+    photos = [data.open_image(path) for path in data.expand(args.images)[:8]]
+    source = checkpoint["run"]["data"]
+    is_at_hand = source in ("demo", *data.CIFAR_CLASSES) or (source and Path(source).exists())
+    if args.data or is_at_hand or not photos:
+        split = evaluate.run_split(checkpoint, "val", args.data)
+        photos = photos or [split.image(index) for index in np.flatnonzero(split.places() == 0)[:6]]
+        draw_tsne(figures["tsne"], evaluate.build_model(checkpoint), split)
+
+    crops = [data.centre_crop(np.array(photo), model.image_size, model.test_crop) for photo in photos]
+    pictures = data.to_float(torch.from_numpy(np.stack(crops)))
+    if isinstance(model, hct.Cascade):
+        if args.compare:
+            data.say("warning: --compare has no effect: it is for DCAP")
+        rows = cascade_rows(model, pictures)
+    else:
+        runs = [args.run, args.compare] if args.compare else [args.run]
+        pretrained = [evaluate.phase_file(run, "pretrain") or evaluate.find_checkpoint(run) for run in runs]
+        rows = learner_rows(model, pictures, pretrained)
+    draw_rows(figures["images"], {"image": pictures.permute(0, 2, 3, 1), **rows})
 
 
 if __name__ == "__main__":

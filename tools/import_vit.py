@@ -5,17 +5,20 @@
 
 It reads DINO's .pth files, the HCTransformers authors' stage-1 files, and DINOv2 as the Hugging
 Face hub holds it (which needs the `import` extra). A weight left over or missing is an error.
+Weights do not say how their images were normalised: give --mean and --std unless it was ImageNet's way.
 """
 
 import argparse
 import json
 import math
+import pickle
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,20 +42,59 @@ HUB_NAMES = {
 }
 
 
+_WRAPPERS = ("student", "model", "state_dict", "model_state_dict", "model_state", "module", "net", "teacher")
+_PREFIXES = re.compile(r"^((module|_orig_mod|model|backbone|encoder)\.)*")
+
+
 def read_pth(path: Path) -> dict[str, Weights]:
-    """A .pth file's "model" and perhaps its "teacher", without the prefixes that training gave the names."""
+    """A .pth file's "model" and perhaps its "teacher", without what training wrapped around them."""
+    content = _load(path)
+    found = {"model": _unwrap(content, path)}
+    if "student" in content and "teacher" in content:
+        found["teacher"] = _unwrap(content["teacher"], path)
+    return found
+
+
+def _load(path: Path) -> Any:
+    """A file's tensors and plain data. A training checkpoint also has its flags and NumPy's numbers."""
+    scalar: Any = np.float64(0).__reduce__()[0]
+    types = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
+    numbers = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *types]  # NumPy 1 had it there
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]):  # under "args": attributes, no code
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        found = (
-            {"model": content["student"], "teacher": content["teacher"]} if "student" in content else {"model": content}
-        )
-        return {
-            kind: {re.sub(r"^(module\.)?(backbone\.)?", "", name): value.float() for name, value in weights.items()}
-            for kind, weights in found.items()
-        }
-    except Exception:  # a damaged file can raise anything
-        raise data.Refusal(f"{path} is cut off, or holds something other than a ViT's weights") from None
+        with torch.serialization.safe_globals([argparse.Namespace, *numbers]):  # none of them runs code
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # a damaged file can raise anything
+        named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if named:
+            raise data.Refusal(
+                f"{path} holds something other than weights and plain data, {named[1]}, and loading that could run "
+                "code: save the state dict alone"
+            ) from None
+        reason = str(error).strip().partition("\n")[0][:100]
+        raise data.Refusal(f"torch cannot read {path} ({type(error).__name__}: {reason})") from None
+
+
+def _unwrap(content: Any, path: Path) -> Weights:
+    if not isinstance(content, dict):
+        raise data.Refusal(f"{path} holds a {type(content).__name__} where a state dict should be")
+    for name in _WRAPPERS:
+        if isinstance(content.get(name), dict):
+            return _unwrap(content[name], path)
+    others = [str(name) for name, value in content.items() if not isinstance(value, Tensor)]
+    if others:
+        raise data.Refusal(f"{path} has no state dict under a name that is known; it has {', '.join(others[:8])}")
+    return {_PREFIXES.sub("", str(name)): value.float() for name, value in content.items()}
+
+
+def _renormalise(weights: Weights, mean: Sequence[float], std: Sequence[float]) -> None:
+    """Make a model that expects `mean` and `std` take our images instead. The patch embedding is linear, so it can."""
+    ours_mean, ours_std, its_mean, its_std = (torch.tensor(x)[:, None, None] for x in (data.MEAN, data.STD, mean, std))
+    kernel, bias = (f"sets.0.patch_embed.proj.{name}" for name in ("weight", "bias"))
+    # Its input is (our input × our std + our mean - its mean) / its std.
+    weights[bias] = weights[bias] + (weights[kernel] * (ours_mean - its_mean) / its_std).sum(dim=(1, 2, 3))
+    weights[kernel] = weights[kernel] * (ours_std / its_std)
 
 
 def read_hub(source: str) -> tuple[Weights, int]:
@@ -99,7 +141,9 @@ def read_hub(source: str) -> tuple[Weights, int]:
 def measure(weights: Weights, heads: int | None, image_size: int) -> hct.Settings:
     """The settings of the ViT that has these weights."""
     if missing := {"patch_embed.proj.weight", "pos_embed"} - weights.keys():
-        raise data.Refusal(f"these weights lack {min(missing)}, so they are no ViT's")
+        raise data.Refusal(f"these weights lack {min(missing)}, so they are no ViT's with DINO's names")
+    if weights["patch_embed.proj.weight"].ndim != 4 or weights["pos_embed"].ndim != 3:
+        raise data.Refusal("patch_embed.proj.weight or pos_embed has another number of axes than in DINO's ViT")
     width, _, _, patch = weights["patch_embed.proj.weight"].shape
     depth = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
     return hct.Settings(
@@ -129,8 +173,17 @@ def load_strictly(weights: Weights, settings: hct.Settings) -> Weights:
     return {f"sets.0.{name}": value for name, value in kept.items()}
 
 
-def import_vit(source: str, out: Path, heads: int | None = None, image_size: int = 224) -> Path:
-    """Import `source` as the run `out`, and return its checkpoint."""
+def import_vit(
+    source: str,
+    out: Path,
+    heads: int | None = None,
+    image_size: int = 224,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+) -> Path:
+    """Import `source`, trained on images of `mean` and `std`, as the run `out`; return its checkpoint."""
+    if std and min(std) <= 0:
+        raise data.Refusal("--std must be above 0")
     if any(out.glob("*.pt")):
         raise data.Refusal(f"{out} already holds a run: choose another --out")
     if Path(source).is_file():
@@ -138,9 +191,14 @@ def import_vit(source: str, out: Path, heads: int | None = None, image_size: int
     elif source.endswith((".pth", ".pt")):
         raise data.Refusal(f"there is no file {source}")
     else:
+        if heads:
+            data.say("warning: --heads has no effect: the model's config.json states it")
         weights, heads = read_hub(source)
         found = {"model": weights}
     settings = measure(found["model"], heads, image_size)
+    models = {kind: load_strictly(weights, settings) for kind, weights in found.items()}
+    for weights in models.values():
+        _renormalise(weights, mean or data.MEAN, std or data.STD)
     checkpoint: train.Record = dict(
         format=evaluate.FORMAT,
         method="hct",
@@ -158,7 +216,7 @@ def import_vit(source: str, out: Path, heads: int | None = None, image_size: int
         seconds=0.0,
         hardware=None,
         validation=None,
-        **{kind: load_strictly(weights, settings) for kind, weights in found.items()},
+        **models,
     )
     out.mkdir(parents=True, exist_ok=True)
     train.write(out / "stage1-best.pt", checkpoint)
@@ -166,6 +224,11 @@ def import_vit(source: str, out: Path, heads: int | None = None, image_size: int
         f"imported a ViT of width {settings.width}, depth {settings.depth}, {settings.heads} heads and patch "
         f"{settings.patch}, for {settings.view_size()} px, as {out}"
     )
+    if not (mean and std):
+        data.say(
+            f"it is taken to expect a mean of {mean or data.MEAN} and a deviation of {std or data.STD}; "
+            "the defaults are ImageNet's, and --mean and --std set others"
+        )
     return out / "stage1-best.pt"
 
 
@@ -177,6 +240,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the run folder to make")
         parser.add_argument("--heads", type=evaluate.at_least(1), help="of a .pth file (default: one for 64 features)")
         parser.add_argument("--image-size", type=evaluate.at_least(1), default=224, help="in pixels (default: 224)")
+        share = dict[str, Any](type=evaluate.at_least(0, float), nargs=3, metavar=("R", "G", "B"))
+        parser.add_argument("--mean", **share, help="subtracted from its images, of 0 to 1 (default: ImageNet's)")
+        parser.add_argument("--std", **share, help="that they were then divided by (default: ImageNet's)")
         import_vit(**vars(parser.parse_args(argv)))
 
 

@@ -11,57 +11,80 @@ from pathlib import Path
 
 MISTAKES = {  # for each file: the right code, and what replaces it
     "spectral.py": [
-        ("logits.gather(2, near) + logits.mT.gather(2, near)", "2 * logits.gather(2, near)"),
+        ("(outgoing + incoming)", "(2 * outgoing)"),
         ("(columns[:, None] - columns).abs() <= 1", "(columns[:, None] - columns).abs() < 1"),
-        ("near)).eigenvectors[..., -k:]", "near)).eigenvectors[..., :k]"),
-        ("scale[..., None] * weights * at_neighbours(scale, near)", "scale[..., None] ** 2 * weights"),
+        ("u = eigenvectors[..., -k:]", "u = eigenvectors[..., :k]"),
+        ("u = eigenvectors[:, :k]", "u = eigenvectors[:, 1 : k + 1]"),
+        ("scale[..., None] * ties * at_neighbours(scale, near)", "scale[..., None] ** 2 * ties"),
+        ("(counts - k).abs().argmin", "(counts - k).abs().argmax"),
         ("power / 2", "power"),
         ("within / 2", "within"),
     ],
     "dcap.py": [
-        ("queries @ F.normalize(centroids, dim=-1).mT", "queries @ centroids.mT"),
-        ("embeddings[:, :, :shot])", "embeddings[:, :, : shot + 1])"),
+        ("queries @ directions.mT", "queries @ centroids.mT"),
+        ("embeddings[:, :, :shot]", "embeddings[:, :, : shot + 1]"),
         ("attention.detach()", "attention"),
-        ("smoothing = 1 - of_queries", "smoothing = of_queries"),
+        ("smoothing = 1 - pick", "smoothing = pick"),
         ("return (log_alpha.exp() * log_alpha)", "return -(log_alpha.exp() * log_alpha)"),
         ("F.logsigmoid(scores).log_softmax", "scores.log_softmax"),
-        ('requires_grad_(s.pretraining == "none")', "requires_grad_(True)"),
+        ('requires_grad_(s.pretraining == "none"', "requires_grad_(True"),
         ("step >= drop", "step > drop"),
+        ("(s.crop_area, 1.0) if s.crop_area < 1 else None", "None"),
+        ("0.4 * _orthogonalise(direction.flatten(1))", "0.4 * direction.flatten(1)"),
     ],
     "hct.py": [
-        ("(surrogate, image) if released", "(image, surrogate) if released"),
-        ("(self.seen[-1] - self.centre)", "self.seen[-1]"),
+        ("_kl_divergence(log_class, log_image)", "_kl_divergence(log_image, log_class)"),
+        ("(teacher_logits - self.centre)", "teacher_logits"),
         ("2 * (student.shape[1] - 1)", "2 * student.shape[1]"),
         ("logits[:, :2] /", "logits /"),
-        ("attention / attention.sum(dim=-1, keepdim=True).clamp(min=1e-30)", "attention"),
+        ("to_patches / to_patches.sum(dim=-1, keepdim=True).clamp(min=1e-30)", "to_patches"),
         ("share = 1 - cosine", "share = cosine"),
         ("lr=lr * s.surrogate_lr", "lr=lr"),
         ("        self.teacher.eval()\n", ""),
-        ("1 if released else s.heads", "1"),
-        (" / (1 - chance) if chance", " if chance"),
+        ("logits /= s.heads", "logits /= 1"),
+        (".bernoulli_(1 - chance) / (1 - chance)", ".bernoulli_(1 - chance)"),
+        ("solver=s.solver", 'solver="eigh"'),
+        ('released=s.pooling == "released"', "released=False"),
+        ("area=s.local_area", "area=s.global_area"),
+        ("blur=(c, 0.1 * c), solarise=(0, 0.2 * c)", "blur=(0.1 * c, c), solarise=(0, 0.2 * c)"),
+        ("solarise=(0, 0.2 * c)", "solarise=(0.2 * c, 0)"),
+        ("of_column = line.repeat(side, 1)", "of_column = of_row"),
+        ("0.02 * math.sqrt(384 / width)", "0.02"),
     ],
     "data.py": [
-        ("np.where((picks[..., :j] == pick[..., None]).any(axis=-1), top, pick)", "pick"),
+        ("np.where(taken, top, pick)", "pick"),
         ("(top + 1)).astype", "top).astype"),
         ("(self.seed, 2, epoch)", "(self.seed, 2)"),
-        ("everyone[self.rank :: self.world]", "everyone[:: self.world]"),
+        ("slice(self.rank, None, self.world)", "slice(0, None, self.world)"),
         ("reshape(-1, 3, 32, 32)", "reshape(-1, 3, 32, 32).swapaxes(2, 3)"),
         ("~(val | test)", "~val"),
+        ('tractor",\n        "test": "baby bed', 'bed",\n        "test": "baby tractor'),
     ],
     "evaluate.py": [
-        ("(right.sum(dim=1) - of_drawn)", "right.sum(dim=1)"),
-        ("images[..., shot:] if queries", "images[..., shot - 1 : -1] if queries"),
+        ("(right.sum(dim=1) - right_of_drawn)", "right.sum(dim=1)"),
+        ("images[..., shot:], others", "images[..., shot - 1 : -1], others"),
         ("1.96 * spread", "spread"),
-        ("model.eval().requires_grad_(False)", "model.requires_grad_(False)"),
+        ("features[others & (labels == labels[index])]", "features[labels == labels[index]]"),
     ],
     "train.py": [
         ("self.scaler.scale(share * loss)", "self.scaler.scale(loss)"),
         ("        self.optimizer.zero_grad()\n", ""),
         ('("phase", "optimizer", "scaler")', '("phase", "scaler")'),
-        ("sampler=range(first, limit)", "sampler=range(limit - first)"),
-        ("split.subset(~held), split.subset(held)", "split, split.subset(held)"),
-        ('is_best = scheduled and np.mean(scores["validation"]) > self.best', "is_best = scheduled"),
+        ("range(first, limit)", "range(limit - first)"),
     ],
+    "harness/checkpoints.py": [("model.eval().requires_grad_(False)", "model.requires_grad_(False)")],
+    "harness/run_data.py": [("split.subset(~held), split.subset(held)", "split, split.subset(held)")],
+    "harness/recording.py": [
+        ('is_best = scheduled and np.mean(scores["validation"]) >= self.best', "is_best = scheduled")
+    ],
+}
+_SECTIONS = {  # of the tests, that should notice
+    "spectral.py": "Spectral",
+    "dcap.py": "Dcap Settings",
+    "hct.py": "Hct Settings",
+    "data.py": "Data",
+    "evaluate.py": "Evaluate Classifier",
+    "harness/checkpoints.py": "Evaluate",
 }
 
 
@@ -71,15 +94,17 @@ def main() -> None:
         sys.exit(f"{__doc__}\n{min(unknown)} is not one of {', '.join(MISTAKES)}")
     root, missed = Path(__file__).parent.parent, 0
     with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copytree(root, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "runs", "__pycache__"))
+        copy = shutil.copytree(
+            root, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "runs", "in-progress", "__pycache__")
+        )
         for file in sys.argv[1:] or MISTAKES:
             source = (root / file).read_text(encoding="utf-8")
             for right, wrong in MISTAKES[file]:
                 if source.count(right) != 1:
                     sys.exit(f"error: {file} has changed: {right!r} must occur once")
                 (copy / file).write_text(source.replace(right, wrong), encoding="utf-8")
-                section = f"test_all.py::Test{file.removesuffix('.py').title()}"
-                command = [sys.executable, "-B", "-m", "pytest", "-qx", "--tb=no", "-k", "not true_shapes", section]
+                sections = [f"test_all.py::Test{name}" for name in _SECTIONS.get(file, "Train").split()]
+                command = [sys.executable, "-B", "-m", "pytest", "-qx", "--tb=no", "-k", "not true_shapes", *sections]
                 lines = subprocess.run(command, cwd=copy, capture_output=True, text=True).stdout.splitlines()
                 caught = next((line.split()[1] for line in lines if line.startswith("FAILED")), None)
                 missed += not caught

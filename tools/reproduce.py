@@ -158,8 +158,8 @@ def compare(record: dict[str, Any], reference: dict[str, Any], name: str) -> Non
         lines = zip(reference["scores"], reference["tasks"], strict=True)
         other, its_tasks = next((line for line in lines if all(line[0][k] == score[k] for k in keys)), (score, tasks))
         if other is not score:
-            score["difference"], score["paired_ci95"] = evaluate.mean_and_interval(tasks - its_tasks)
-            score["against"] = "the first line" if record is reference else name
+            against = "the first line" if record is reference else name
+            score.update(evaluate.paired_difference(tasks, its_tasks, against))  # as `evaluate.py --against` does
 
 
 def print_table(rows: list[Row], records: dict[str, Any]) -> None:
