@@ -502,7 +502,8 @@ def from_pairs(pairs: Iterable[tuple[str, str]], layout: str) -> Split:
 
 def seeded_split(names: Sequence[str]) -> dict[str, list[str]]:
     """Share classes out as the benchmarks do, 64 : 16 : 20, with 5 to validate and test if possible."""
-    order = sorted(names, key=lambda name: hashlib.sha256(os.fsencode(name)).digest())  # a fixed shuffle
+    # Sorting by a hash is a shuffle that is the same on every machine.
+    order = sorted(names, key=lambda name: hashlib.sha256(name.encode(errors="surrogateescape")).digest())
     least = min(5, len(order) // 3)
     val = max(round(0.16 * len(order)), least)
     test = max(round(0.2 * len(order)), least)
@@ -798,10 +799,12 @@ def _read_one_table(root: Path, files: list[Path], images: Path, name: str, reco
     rows: dict[str, _Pairs] = defaultdict(list)
     for file, label, split_name in _read_table(tables[0]):
         rows[split_name].append((file, label))
+    if not rows:
+        raise Refusal(f"{tables[0]} has a header, but no rows")
     if rows.keys() != {""}:  # it has a column of splits
         unknown = rows.keys() - ALIASES.keys()
-        if unknown or not rows:
-            raise Refusal(f"{tables[0]} has no rows, or names a split that is not train, val or test: {unknown or ''}")
+        if unknown:
+            raise Refusal(f"{tables[0]} names the split {min(unknown)!r}, which is not train, val or test")
         by_name = {split: [row for alias in rows if ALIASES[alias] == split for row in rows[alias]] for split in SPLITS}
         return _from_rows(dict.fromkeys(SPLITS, tables[0]), by_name, name, images)[1]
 
@@ -1090,7 +1093,10 @@ def _read_table(path: Path) -> list[tuple[str, str, str]]:
     for number, line in enumerate(lines[start:], start + 1):  # one by one, so a stray quote cannot swallow rows
         if len(line) > MAX_LINE:
             raise Refusal(f"{path}, line {number} is longer than {MAX_LINE:,} characters")
-        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+        cells = next(csv.reader([line + "\n"], delimiter=separator, skipinitialspace=True))
+        if cells and cells[-1].endswith("\n") and any(later.count('"') % 2 for later in lines[number : number + 50]):
+            raise Refusal(f"{path}, line {number}: a quoted cell runs over several lines; remove its line breaks")
+        cells = [cell.strip() for cell in cells]
         file, label, split = (cells[i] if i < len(cells) else "" for i in columns)
         if bool(file) != bool(label):
             raise Refusal(f"{path}, line {number}: expected a file and its class")

@@ -551,7 +551,7 @@ TUNED: dict[str, Any] = {
     **dict(backbone="conv4-64", poolings=3, optimizer="muon", schedule="linear", val_images=200),
     **dict(pretraining="gap", window=2 / 3, held_out=0.0, epochs=12, batch_size=128, lr=0.08),
     **dict(finetune_way=20, finetune_shot=2, finetune_queries=(3, 3), finetune_batch_size=1, finetune_window=5 / 6),
-    **dict(finetune_epochs=3, finetune_lr=0.05, base_loss="pooled", base_images="both"),
+    **dict(finetune_epochs=6.5, finetune_lr=0.03, base_loss="pooled", base_images="both"),
     **dict(regressor_kernel=3, regressor_lr=0.1, attention_bias=0.0),
 }
 

@@ -51,7 +51,7 @@ import hct
 import spectral
 import train
 from harness import checkpoints, cli, processes
-from tools import baselines, benchmark, convert, export, figures, import_vit, mutate, reproduce
+from tools import baselines, benchmark, convert, export, figures, import_vit, mutate, photos, reproduce
 
 ROOT = Path(__file__).parent
 REAL = Path(os.environ.get("HCT_DCAP_DATA", "unset"))
@@ -999,6 +999,7 @@ class TestData:
             ("filename,label".encode("utf-16"), "UTF-8"),
             (b"filename,label\na.png,fox,red\nc.png,cat", "line 2 has more cells"),
             (b"filename,label\nb.png,cat", "b.png in two splits"),
+            (b'filename,label,note\na.png,cat,"seen\nonce, here"', "line 2: a quoted cell runs over"),
             pytest.param(b"filename,label\na.png," + 200_000 * b"x", "line 2 is longer than 100,000", id="long"),
         ],
     )
@@ -2802,6 +2803,13 @@ class TestTools:
         assert "say where it is with --data" in refusal(evaluate.main, [out])
         assert "finished run" in refusal(train.main, argv(method, tiny, out))
         assert "not empty" in refusal(export.main, [runs / method, out])
+
+    def test_photos_counts_labels_and_rejections(self, runs, tmp_path, capsys):
+        for name, i in itertools.product(("red", "lime", "blue"), range(8)):
+            (tmp_path / name).mkdir(exist_ok=True)
+            Image.new("RGB", (16, 16), name).save(tmp_path / name / f"{i}.png")
+        photos.main([str(runs / "dcap"), str(tmp_path), "--known", "2"])
+        assert re.findall(r"\d+ of \d+", capsys.readouterr().out) == ["6 of 6", "0 of 6", "0 of 0", "5 of 5"]
 
     def test_curves_of_a_run_in_its_first_epoch(self, runs, tmp_path):
         (tmp_path / "log.jsonl").write_text((runs / "hct/log.jsonl").read_text()[:1500])

@@ -121,10 +121,15 @@ def print_check(rows: list[Record], classes: list[str]) -> None:
         lines = [[row["path"], row["filed_as"], row["label"], f"{row['score']:.3f}"] for row in wrong]
         _print_columns([["path", "filed as", "label", "score"], *lines])
 
-    scores = sorted(row["score"] for row in rows)
-    threshold = math.floor(1000 * scores[len(scores) // 20]) / 1000
+    threshold = suggest_threshold(rows)
     print(f"\n95% of the examples score {threshold:.3f} or more. --min-score {threshold:.3f} labels no photo below it.")
     _mention_outside_data(rows[0])
+
+
+def suggest_threshold(rows: list[Record]) -> float:
+    """The score that 95% of `Classifier.leave_one_out`'s rows reach, rounded down."""
+    scores = sorted(row["score"] for row in rows)
+    return math.floor(1000 * scores[len(scores) // 20]) / 1000
 
 
 def _print_columns(lines: list[list[str]]) -> None:

@@ -95,8 +95,8 @@ def task_accuracies(
     """Score tasks (T, way, shot + queries) one by one. `classifier` may also be "s2m2", the original."""
     members = {int(label): (labels == label).nonzero()[:, 0] for label in labels.unique()}
     classes = torch.arange(tasks.shape[1], device=features.device)
-    support_labels, accuracies = classes.repeat_interleave(shot), []
-    for task in tasks:
+    support_labels, accuracies = classes.repeat_interleave(shot), features.new_empty(len(tasks))
+    for index, task in enumerate(tasks):
         support, queries = features[task[:, :shot]], list(task[:, shot:])
         if all_queries:
             pools = [members[int(labels[row[0]])] for row in task]
@@ -108,8 +108,8 @@ def task_accuracies(
         else:
             weights, names = linear_classifier(support.flatten(0, 1), support_labels, classifier == "s2m2"), classes
         guesses = names[(features[torch.cat(queries)] @ weights.T).argmax(dim=1)].split([len(q) for q in queries])
-        accuracies.append(torch.stack([(guess == c).float().mean() for c, guess in enumerate(guesses)]).mean())
-    return torch.stack(accuracies).cpu()
+        accuracies[index] = torch.stack([(guess == c).float().mean() for c, guess in enumerate(guesses)]).mean()
+    return accuracies.cpu()
 
 
 # ---- Views -----------------------------------------------------------------------------------------

@@ -36,10 +36,11 @@ from . import baselines
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
     import evaluate
+    import hct
     import spectral
     import train
 else:  # installed
-    from .. import data, evaluate, spectral, train
+    from .. import data, evaluate, hct, spectral, train
 
 Job = Callable[[], object]
 Side = Callable[[torch.device], Job]  # sets a job up, in the process that will run it
@@ -108,7 +109,7 @@ def count_operators(job: Job) -> int:
             count += not operator.is_view
             return operator(*args, **(kwargs or {}))
 
-    with Counting():
+    with Counting():  # type: ignore[no-untyped-call]
         job()
     return count
 
@@ -317,12 +318,18 @@ def cropping_job(how: str, device: torch.device) -> Job:
     return lambda: (folder, data.finish(batches[0], batches.views, device))
 
 
-def _photo_job(how: str, file: str, device: torch.device) -> Job:
-    """From a large JPEG file to the 224 px that a model sees, on one core."""
+def _photo_job(how: str, file: str, epochs: int, device: torch.device) -> Job:
+    """What a large photo costs on one core: it is decoded once, and cropped for the `paper` views in each epoch."""
     torch.set_num_threads(1)
-    if how == "plain":
-        return lambda: data.centre_crop(np.array(Image.open(file)), 224, 0.875)
-    return lambda: data.centre_crop(np.array(data.open_image(file, 256)), 224, 0.875)
+    views = [data.View(**view) for view in hct.feed("stage1", hct.Settings())["views"]]
+    side = max(view.side_needed() for view in views) if how == "ours" else 0
+
+    def job() -> None:
+        batches = data.Batches(data.from_files({"all": [file]}, "").decoded(side), views, batch_size=1)
+        for epoch in range(epochs):
+            batches[epoch]
+
+    return job
 
 
 def feeding(args: Any, device: torch.device) -> None:
@@ -330,7 +337,8 @@ def feeding(args: Any, device: torch.device) -> None:
     compare("Multi-crop of 32 JPEGs", {how: partial(cropping_job, how) for how in ("plain", "ours")}, device, 3)
     folder, (file,) = _write_photos(1, (4000, 3000))
     with folder:
-        compare("A 12-megapixel JPEG", {how: partial(_photo_job, how, file) for how in ("plain", "ours")}, device, 9)
+        for title, epochs in (("Decode a 12-megapixel JPEG", 0), ("The same, and crop it for 10 epochs", 10)):
+            compare(title, {how: partial(_photo_job, how, file, epochs) for how in ("whole", "ours")}, device)
     for command in ("dcap --preset small", "dcap --preset small --phase finetune", "hct --preset small"):
         side = partial(training_job, f"{command} --precision {args.precision}", "fed")
         compare(f"`{command}`", {"ours": side}, device, rounds=10)

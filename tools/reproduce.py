@@ -40,8 +40,14 @@ CE = "--class-weight 0 --patch-weight 0 --ce-weight 1"  # cross-entropy in the s
 SOFT = f"{STAGE1} --surrogate-std 1 --surrogate-temperature 1 --class-weight 10"  # the paper's Gaussian surrogates
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
 SHORT = "dcap --data MINI --preset small --image-size 84 --poolings 4 --finetune-epochs 0.5"
+AT_32_PX = "--image-size 32 --window 0.875 --finetune-window 0.875 --epochs 24"
 TABLES = {
-    "dcap-iii": [Row("mini-conv4-64", MINI, paper="53.68 / 68.62")],
+    "dcap-iii": [
+        Row("mini-conv4-64", MINI, paper="53.68 / 68.62"),
+        Row("mini-conv4-64-gap", f"{MINI} --init mini-conv4-64 --pooling gap --shot 1"),
+    ],
+    "dcap-tuned": [Row("dcap-mini", "dcap --data MINI --preset tuned", paper="53.68 / 68.62")],
+    "dcap-tuned-cifar-fs": [Row("dcap-cifar-fs", f"dcap --data cifar-fs --preset tuned {AT_32_PX}")],
     "dcap-iii-short": [
         Row("mini-short", f"{SHORT} --epochs 10", paper="53.68 / 68.62"),
         Row("mini-short/pretrain", f"{SHORT} --epochs 10 --phase pretrain"),
@@ -178,6 +184,7 @@ def print_table(rows: list[Row], records: dict[str, Any]) -> None:
             minutes = sum(phase["minutes"] for phase in records[name]["phases"].values())
             for detail, scores in lines.items():
                 ours = " | ".join(f"{s['accuracy']:.2f} ± {s['ci95']:.2f}" for s in scores)
+                ours += " |" if len(scores) == 1 else ""  # a row with no 5-shot model
                 paired = [f"{s['difference']:+.2f} ± {s['paired_ci95']:.2f}" for s in scores if "difference" in s]
                 against = f"{' / '.join(paired)} from {scores[0]['against']}" if paired else ""
                 print(f"| {name}{detail} | {ours} | {against} | {minutes:.0f} | {row.paper} |")
@@ -192,7 +199,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         add("--rows", nargs="+", metavar="NAME", help="run only these, and what they are compared with (default: all)")
         add("--print", action="store_true", help="run nothing; print the saved results")
         add("--seed", type=evaluate.at_least(0), default=0, help="of the training runs (default: 0)")
-        add("--data", metavar="PATH", help="miniImageNet for the dcap-iii tables, or other data for any table")
+        add("--data", metavar="PATH", help="miniImageNet for the tables that need it, or other data for any")
         add("--data-dir", metavar="DIR", help="where cifar-fs and fc100 are kept")
         add("--runs", type=Path, default=Path("runs"), metavar="DIR", help="for the run folders (default: runs)")
         add("--results", type=Path, default=Path("docs/results"), metavar="DIR", help="(default: docs/results)")
