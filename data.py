@@ -643,7 +643,8 @@ ALIASES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing", "novel"), "test"),
 }
-LISTS = (".csv", ".tsv", ".txt")
+_TABLES = (".csv", ".tsv")
+LISTS = (*_TABLES, ".txt")
 PICKLED = (".pkl", ".pickle", ".npz")
 _CODE = (".py", ".pyc", ".sh", ".bat", ".ipynb", ".m", ".log")  # `train.py` names no split
 
@@ -691,8 +692,14 @@ def read_folder(root: Path, name: str, recorded: _Classes | None, class_depth: i
     lists = [path for path in files if _split_of(path) and key(path.suffix) not in _CODE]
     lists = [path for path in lists if _kind(str(path)) != "image"]
 
+    # An archive often unpacks into one folder, and class folders often lie in one such as data/.
+    only = next(iter(folders.values())) if len(folders) == 1 else None
+    has_tables = any(key(path.suffix) in _TABLES for path in lists)
+
     # train/<class>/*. CIFAR has a class called "train" too, but that one holds no folders.
-    split_folders = by_split(path for path in folders.values() if _split_of(path) and subfolders(path))
+    split_folders = _split_folders(folders)
+    if only and lists and not has_tables and not split_folders:
+        split_folders = _split_folders(subfolders(only))
     if split_folders:
         inner = {split: _class_folders(path, class_depth) for split, path in split_folders.items()}
         classes = {split: list(its_classes) for split, its_classes in inner.items()}
@@ -706,8 +713,6 @@ def read_folder(root: Path, name: str, recorded: _Classes | None, class_depth: i
     if has_pickles and len(folders) < 2 and not any(key(path.suffix) in (*LISTS, ".json") for path in lists):
         raise needs_converting(root)
 
-    # The classes' folders lie here, or in the only folder, such as data/.
-    only = next(iter(folders.values())) if len(folders) == 1 else None
     if only and not lists and subfolders(only):
         _mention_near_misses(files)
         return read_folder(only, name, recorded, class_depth)
@@ -720,6 +725,10 @@ def read_folder(root: Path, name: str, recorded: _Classes | None, class_depth: i
     _mention_near_misses(files)
     classes_here = _class_folders(root, class_depth, folders)
     return _read_drawn(root, classes_here, name, recorded)
+
+
+def _split_folders(folders: dict[str, Path]) -> dict[str, Path]:
+    return by_split(path for path in folders.values() if _split_of(path) and subfolders(path))
 
 
 def _read_drawn(root: Path, folders: dict[str, Path], name: str, recorded: _Classes | None) -> Split:
@@ -760,7 +769,7 @@ def _read_listed(
         return bool(recorded and recorded.get(name) and set(recorded[name]) <= class_folders().keys())
 
     # The first kind of file decides, and the others must not contradict it.
-    kinds = ((".csv", ".tsv"), (".txt",), (".json",))
+    kinds = (_TABLES, (".txt",), (".json",))
     by_kind = [by_split(path for path in lists if key(path.suffix) in kind) for kind in kinds]
     chosen = next((paths for paths in by_kind if paths), None)
     if chosen is None:
@@ -770,15 +779,16 @@ def _read_listed(
         say(f"warning: {problem}; the run keeps the split that it recorded")
         return _read_drawn(root, class_folders(), name, recorded)
 
+    first = next(iter(chosen.values()))
     rows = {split: _image_rows(path) for split, path in chosen.items()}
-    if any(rows.values()) or key(next(iter(chosen.values())).suffix) in (".csv", ".tsv"):
+    if any(rows.values()) or key(first.suffix) in _TABLES:
         classes, split = _from_rows(chosen, rows, name, images)
     else:
         known = class_folders()
         classes = read_class_lists(chosen, known)
         check_disjoint(classes, name, root)
         split = _from_class_folders(known, classes, name, "class folders with split lists")
-    _cross_check([path for path in lists if path not in chosen.values()], classes, str(next(iter(chosen.values()))))
+    _cross_check([path for path in lists if path not in chosen.values()], classes, str(first))
 
     if recorded and name in recorded and set(recorded[name]) != set(split.classes) and is_on_record():
         say(f"warning: {chosen[name]} has other {name} classes than the run recorded; the run keeps its own")
@@ -788,7 +798,7 @@ def _read_listed(
 
 def _read_one_table(root: Path, files: list[Path], images: Path, name: str, recorded: _Classes | None) -> Split:
     """One split of a flat folder of images, with one table of all their labels."""
-    tables = [path for path in files if key(path.suffix) in (".csv", ".tsv")]
+    tables = [path for path in files if key(path.suffix) in _TABLES]
     if len(tables) > 1:
         tables = [path for path in tables if _has_header(path)]
     if not tables:
@@ -838,7 +848,8 @@ def _mention_near_misses(files: list[Path]) -> None:
     """Warn of files such as `train_list.txt` or `labels.csv`, which may say more than the folders do."""
     for path in files:
         words = set(re.split(r"[\W_\d]", key(path.stem)))
-        if key(path.suffix) in (*LISTS, ".json") and words & {*ALIASES, "split", "splits", "labels"}:
+        sounds_like_one = key(path.suffix) in (*LISTS, ".json") and words & {*ALIASES, "split", "splits", "labels"}
+        if sounds_like_one or (key(path.suffix) in _TABLES and _has_header(path)):
             say(f"warning: {path} is not used: folders give the classes, and only train, val and test files a split")
 
 

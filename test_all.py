@@ -1300,10 +1300,11 @@ class TestReaders:
         with pytest.raises(data.Refusal, match=message):
             data.load_split(tmp_path, "test")
 
-    def test_split_files_beside_split_folders_must_agree(self, tmp_path, capsys):
-        write_images(tmp_path, "train/ant/1.png", "val/bee/1.png", "test/cat/1.png")
+    @cases("inside", [".", "images"])
+    def test_split_files_beside_split_folders_must_agree(self, inside, tmp_path, capsys):
+        write_images(tmp_path / inside, "train/ant/1.png", "val/bee/1.png", "test/cat/1.png")
         (tmp_path / "train.py").write_text("print()")
-        (tmp_path / "test.csv").write_text("filename,label\n1.png,cat")
+        (tmp_path / "test.txt").write_text("cat/1.png 0")
         (tmp_path / "val.zip").write_text("PK")
         assert data.load_split(tmp_path, "test").classes == ["cat"]
         assert re.fullmatch(r"warning: \S*val.zip is not used.*\n", capsys.readouterr().err)
@@ -1335,11 +1336,12 @@ class TestReaders:
         assert read_all(tmp_path) == (wanted if column else drawn) and wanted != drawn
         assert data.load_split(tmp_path, "val").drawn_from == (0 if column else 6)
 
-    def test_a_file_that_may_be_a_split_is_mentioned(self, tmp_path, capsys):
+    @cases("name", ["train_test_split.txt", "metadata.csv"])
+    def test_a_file_that_may_say_more_than_the_folders_is_mentioned(self, name, tmp_path, capsys):
         zoo(tmp_path)
-        (tmp_path / "train_test_split.txt").write_text("1 0")
+        (tmp_path / name).write_text("file,label")
         assert data.load_split(tmp_path, "test").drawn_from == 6
-        assert "train_test_split.txt is not used" in capsys.readouterr().err
+        assert f"{name} is not used" in capsys.readouterr().err
 
     @cases("target", ["..", "../..", "../../test", "../../test/cat", "../../test/cat/1.png", "../bee"])
     def test_no_link_brings_in_another_classs_images(self, target, tmp_path, capsys):
@@ -2514,10 +2516,14 @@ def with_fault(source, out, fault):
             torch.Tensor.share_memory_ = torch.UntypedStorage._share_fd_cpu_ = full
         return fetch(batches, step)
 
-    def interrupted_validate(*arguments):
+    def interrupt(*_):
         if fault == "signal" and os.getpgrp() in (os.getpid(), os.getppid()):  # the group is this test's own
-            threading.Timer(0.02, os.killpg, (0, signal.SIGTERM)).start()
-        return [validate(*arguments) for _ in range(5)][0]
+            os.killpg(0, signal.SIGTERM)
+            time.sleep(0.3)
+
+    def interrupted_validate(run, phase, *arguments):
+        with phase.model.backbone.register_forward_hook(interrupt):
+            return validate(run, phase, *arguments)
 
     data.Batches.__getitem__, train.validate = faulty_fetch, interrupted_validate
     train.main(argv("dcap", source, out, "--workers 2"))

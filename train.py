@@ -43,7 +43,10 @@ Record = methods.Record  # plain data and tensors, by name
 
 
 class Stepper:
-    """One optimiser step of any phase. Nothing in it makes the host wait for the device."""
+    """One optimiser step of any phase. Nothing in it makes the host wait for the device.
+
+    In float32 and one process, `scaler` and `parallel` do nothing: it is forward, backward, update.
+    """
 
     def __call__(self, batch: data.Batch, views: Sequence[data.View], step: int) -> dict[str, Tensor]:
         """Train on `batch`, and return the loss and its terms."""
