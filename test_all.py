@@ -2518,7 +2518,8 @@ def with_fault(source, out, fault):
 
     def interrupt(*_):
         if fault == "signal" and os.getpgrp() in (os.getpid(), os.getppid()):  # the group is this test's own
-            os.killpg(0, signal.SIGTERM)
+            # From outside, as a scheduler sends it: loader workers treat their parent's signal more kindly.
+            subprocess.run(["sh", "-c", f"kill -TERM -{os.getpgrp()}"], start_new_session=True, check=True)
             time.sleep(0.3)
 
     def interrupted_validate(run, phase, *arguments):
