@@ -5,8 +5,10 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import sqlite3
 import zipfile
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -178,7 +180,7 @@ def phase_file(run: Path, phase: str) -> Path | None:
     return None
 
 
-def _candidates(run: Path, shot: int) -> list[Path]:
+def phase_files(run: Path, shot: int = 1) -> list[Path]:
     """A checkpoint of each of a folder's phases, the best for `shot` examples first."""
     names = {path.stem.rpartition("-")[0] for path in run.glob("*-*.pt")}
     paths = [phase_file(run, name) for method in METHODS.values() for name in method.serving_order(names, shot)]
@@ -187,13 +189,13 @@ def _candidates(run: Path, shot: int) -> list[Path]:
 
 def latest_checkpoint(folder: Path) -> Record | None:
     """The checkpoint of a folder's latest phase, if it holds a run."""
-    paths = _candidates(folder, 1)
+    paths = phase_files(folder)
     return read_checkpoint(paths[0]) if paths else None
 
 
 def describe_run(run: str | Path) -> Record:
     """A checkpoint of a run, or the file `run`, to look up its settings and data in. Its weights are not read."""
-    paths = _candidates(Path(run), 1) if Path(run).is_dir() else [Path(run)]
+    paths = phase_files(Path(run)) if Path(run).is_dir() else [Path(run)]
     if not paths:
         raise data.Refusal(f"{run} holds no checkpoint")
     return read_checkpoint(paths[0], check=False)
@@ -204,7 +206,7 @@ def find_checkpoint(run: str | Path, shot: int = 1) -> Path:
     run = Path(run)
     if not run.is_dir():
         return run
-    for path in _candidates(run, shot):
+    for path in phase_files(run, shot):
         if not _is_stale(path):
             return path
         data.say(f"warning: {path} is passed over: the phase before it has trained on since; train.py will renew it")
@@ -269,6 +271,20 @@ def write(path: Path, content: bytes | Record) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def whole_folder(out: Path) -> Iterator[Path]:
+    """A path at which to build a folder. It becomes `out` if the block ends well, and otherwise goes."""
+    if out.exists() and any(out.iterdir()):
+        raise data.Refusal(f"{out} is not empty: choose another OUT")
+    partial = out.with_name(f".{out.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        yield partial
+        partial.replace(out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def append_log(folder: Path, entry: Record) -> None:

@@ -7,7 +7,6 @@ docs/data.md lists the layouts. The pickles are read by an unpickler that runs n
 
 import io
 import re
-import shutil
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,8 +19,10 @@ from PIL import Image
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
     import evaluate
+    from harness import checkpoints
 else:  # installed
     from .. import data, evaluate
+    from ..harness import checkpoints
 
 # CIFAR-100 numbers its classes in alphabetical order. These are the ones that data.py does not name.
 OTHER_CIFAR_CLASSES = (
@@ -116,16 +117,9 @@ def write_split(files: dict[str, Path], split: str, out: Path) -> None:
 
 def convert(source: Path, out: Path) -> None:
     """Convert every split in the folder `source`. `out` appears whole, or not at all."""
-    if out.exists() and any(out.iterdir()):
-        raise data.Refusal(f"{out} is not empty: choose another OUT")
-    splits, partial = find_files(source.parent if source.is_file() else source), out.with_name(f".{out.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        for split, files in splits.items():
+    with checkpoints.whole_folder(out) as partial:
+        for split, files in find_files(source.parent if source.is_file() else source).items():
             write_split(files, split, partial / split)
-        partial.replace(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

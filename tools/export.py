@@ -7,7 +7,6 @@
 """
 
 import json
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,19 +23,14 @@ _LINES = 100  # of losses, at most, for each phase
 
 def export(run: Path, out: Path, resumable: bool = False) -> None:
     """Write the copy. `out` appears whole, or not at all."""
-    if out.exists() and any(out.iterdir()):
-        raise data.Refusal(f"{out} is not empty: choose another OUT")
-    phases = sorted({path.stem.rpartition("-")[0] for path in run.glob("*-*.pt")})
-    paths = {path for phase in phases if (path := checkpoints.phase_file(run, phase))}
-    if not paths:
-        raise data.Refusal(f"{run} is no run folder")
-    if resumable:
-        paths.update(run.glob("*-last.pt"))
+    with checkpoints.whole_folder(out) as partial:
+        paths = set(checkpoints.phase_files(run))
+        if not paths:
+            raise data.Refusal(f"{run} is no run folder")
+        if resumable:
+            paths.update(run.glob("*-last.pt"))
 
-    partial = out.with_name(f".{out.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+        partial.mkdir(parents=True)
         for path in sorted(paths):
             checkpoint = checkpoints.read_checkpoint(path)
             del checkpoint["path"]
@@ -49,9 +43,6 @@ def export(run: Path, out: Path, resumable: bool = False) -> None:
             checkpoints.write(partial / name, checkpoint)
         entries = _thinned(checkpoints.read_log(run))
         checkpoints.write(partial / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries).encode())
-        partial.replace(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _without_paths(about: methods.Record) -> methods.Record:
