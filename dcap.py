@@ -1,10 +1,11 @@
 """DCAP: Dense Classification and Attentive Pooling (He, Hong et al., arxiv.org/abs/2103.16009).
 
 A convolutional network turns an image into a grid of local descriptors, and most few-shot methods
-simply average them. DCAP changes that twice. First the network learns to name an image's class from
-every descriptor alone, so that each means something (dense classification). Then it is fine-tuned on
-few-shot tasks, while a small regressor learns which descriptors to trust, so that the average leans
-towards the object and away from the background (attentive pooling).
+simply average them (global average pooling, GAP). DCAP changes that twice. First the network learns
+to name an image's class from every descriptor alone, so that each means something (dense
+classification). Then it is fine-tuned on few-shot tasks, while a small regressor learns which
+descriptors to trust, so that the average leans towards the object and away from the background
+(attentive pooling). The first loss goes on meanwhile, with a label softened by ε where trust is low.
 
     images (B, 3, 84, 84) ─ backbone ─> descriptors (B, r, d)           r = 5 × 5 cells, d channels
                                           │               │
@@ -13,7 +14,7 @@ towards the object and away from the background (attentive pooling).
                     base classes (B, r, C) <── ε = 1 - A ─┴─> embedding (B, d) ─> nearest centroid
                     pretraining and fine-tuning               fine-tuning, and the test
 
-The C "base" classes are those of the training set. This file needs only torch.
+B is the number of images. The C "base" classes are those of the training set. This file needs only torch.
 
     >>> import torch, dcap
     >>> settings = dcap.Settings(backbone="conv4-64")
@@ -49,8 +50,8 @@ class Refusal(ValueError):
 
 
 # ---- 1. The equations ------------------------------------------------------------------------------
-# Eq. 1 and 2 state the problem: given a few labelled images of each new class, the support, name
-# the class of other images, the queries. Eq. 3 is the usual classifier, which Eq. 5 replaces.
+# Eq. 1 and 2 state the problem. A task has `way` classes with `shot` labelled images each, the support.
+# It asks for the class of other images, the queries. Eq. 3 is the usual classifier, which Eq. 5 replaces.
 
 
 def centroid_logits(queries: Tensor, support: Tensor) -> Tensor:
@@ -115,12 +116,15 @@ class AttentivePooling(nn.Module):
         if self.kernel == 1:
             hidden = F.relu(self.hidden(both))
         else:
-            grid = both.mT.unflatten(2, (rows or math.isqrt(both.shape[1]), -1))  # (B, 2d, h, w)
-            hidden = F.leaky_relu(self.hidden(grid), 0.1).flatten(2).mT
+            rows = rows or math.isqrt(both.shape[1])
+            grid = both.mT.unflatten(2, (rows, -1))  # back on the map, (B, 2d, h, w)
+            grid = F.leaky_relu(self.hidden(grid), 0.1)
+            hidden = grid.flatten(2).mT  # (B, r, 8)
         scores = self.score(hidden)[..., 0]  # (B, r)
         attention = scores.sigmoid()
 
-        # The weights are α = A / ΣA. In logarithms that is safe even if all of A underflows.
+        # Eq. 8. The weights are α = A / ΣA, which is the softmax of log A. In logarithms that is
+        # safe even if all of A underflows.
         log_alpha = F.logsigmoid(scores).log_softmax(dim=1)
         embedding = (log_alpha.exp()[..., None] * descriptors).sum(dim=1)
         return embedding, attention, log_alpha
@@ -136,6 +140,7 @@ def meta_loss(embeddings: Tensor, shot: int) -> Tensor:
     queries = embeddings[:, :, shot:].flatten(1, 2)
     log_p = centroid_logits(queries, support).log_softmax(dim=-1)
     log_p = log_p.unflatten(1, (way, -1))  # (tasks, true class, queries, predicted class)
+    # No labels are needed: a query's class is its row, so the right answers lie on a diagonal.
     return -log_p.diagonal(dim1=1, dim2=3).mean()
 
 
@@ -203,6 +208,7 @@ class Learner(nn.Module):
 
     def __init__(self, settings: Settings, classes: int, attentive: bool, backbone: nn.Module | None = None) -> None:
         super().__init__()
+        # How evaluation is to prepare an image: the whole middle square, at this size.
         self.image_size = settings.image_size
         self.test_crop = 1.0
         if backbone is None:
@@ -291,7 +297,7 @@ class Phase(nn.Module):
     def update(
         self, optimizer: torch.optim.Optimizer, step: int, take_step: Callable[[], object] | None = None
     ) -> None:
-        """After `backward`: set the rates, then step (by `take_step` if given)."""
+        """After `backward`: set the rates, then step. A loss scaler passes its own step as `take_step`."""
         if self.settings.schedule == "linear":
             scale = 1 - step / self.steps
         else:
@@ -437,7 +443,8 @@ class _Muon(torch.optim.Optimizer):
                 direction = gradient + 0.9 * velocity
                 if is_kernel:
                     # Batch norm follows, so a kernel's length means nothing. Fix it, in the place of
-                    # weight decay: the rate then says how far the kernel turns.
+                    # weight decay: the rate then says how far the kernel turns. The 0.4 lets one
+                    # rate suit both the kernels and the other weights.
                     weight *= math.sqrt(len(weight)) / weight.norm()
                     direction = 0.4 * _orthogonalise(direction.flatten(1)).view_as(weight)
                 weight -= group["lr"] * direction
@@ -456,7 +463,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
 
 # ---- 5. Settings -----------------------------------------------------------------------------------
 # The defaults are the paper's, on miniImageNet. Each setting is a flag of `train.py dcap`; its source
-# is in brackets.
+# is in brackets. `FirstSettings` are those that a finished pretraining has fixed; `Settings` adds the rest.
 
 
 def _setting(default: Any, meaning: str, kw_only: bool = False) -> Any:
@@ -480,9 +487,13 @@ class FirstSettings:
     lr: float = _setting(0.1, "the learning rate (§IV-C)")
     lr_drops: tuple[float, ...] = _setting((0.8,), "when it falls tenfold: epochs, or below 1 shares of them (§IV-C)")
 
-    window: float = _setting(1.0, "train on a random square of this share of the side, not resized (ours)", True)
-    optimizer: Literal["sgd", "muon"] = _setting("sgd", "of both phases; muon learns faster (§IV-C: sgd)", True)
-    schedule: Literal["drops", "linear"] = _setting("drops", "both phases' rates drop, or fall evenly to 0", True)
+    window: float = _setting(
+        1.0, "train on a random square of this share of the side, not resized (ours)", kw_only=True
+    )
+    optimizer: Literal["sgd", "muon"] = _setting("sgd", "of both phases; muon learns faster (§IV-C: sgd)", kw_only=True)
+    schedule: Literal["drops", "linear"] = _setting(
+        "drops", "both phases' rates drop, or fall evenly to 0", kw_only=True
+    )
 
 
 @dataclass(frozen=True)
@@ -502,16 +513,20 @@ class Settings(FirstSettings):
     regressor_lr: float = _setting(0.01, "the attention regressor's (§IV-C)")
     finetune_lr_drops: tuple[float, ...] = _setting((0.8,), "when both fall tenfold, as --lr-drops (§IV-C)")
 
-    regressor_kernel: int = _setting(1, "side of the regressor's first convolution (the authors' code: 3)", True)
+    regressor_kernel: int = _setting(
+        1, "side of the regressor's first convolution (the authors' code: 3)", kw_only=True
+    )
     base_images: Literal["queries", "support", "both"] = _setting(
-        "queries", "which of a task's images Eq. 11 classifies (the authors' code: support)", True
+        "queries", "which of a task's images Eq. 11 classifies (the authors' code: support)", kw_only=True
     )
     base_loss: Literal["dense", "pooled"] = _setting(
-        "dense", "Eq. 11; or Eq. 6 on the embedding, with a classifier that trains (ours)", True
+        "dense", "Eq. 11; or Eq. 6 on the embedding, with a classifier that trains (ours)", kw_only=True
     )
-    finetune_way: int = _setting(0, "classes in a training task; 0: as --way (§IV-C)", True)
-    finetune_shot: int = _setting(0, "train one model, with this many shots; 0: one for each --shot (§IV-C)", True)
-    finetune_window: float = _setting(1.0, "as --window (ours)", True)
+    finetune_way: int = _setting(0, "classes in a training task; 0: as --way (§IV-C)", kw_only=True)
+    finetune_shot: int = _setting(
+        0, "train one model, with this many shots; 0: one for each --shot (§IV-C)", kw_only=True
+    )
+    finetune_window: float = _setting(1.0, "as --window (ours)", kw_only=True)
 
     def __post_init__(self) -> None:
         """Refuse what cannot be trained, before any work is done."""

@@ -14,7 +14,8 @@ three transformers in a row, spectral pooling merges patches into regions of the
                            head (B, K)                 head                        head
                         └─ stage 1 trains ─┘        └──────────── stage 2 trains ────────────┘
 
-At test time the heads go, and one transformer's [cls] token is the image's feature.
+Each of the 784 tokens is a patch of the image. The one more, [cls], belongs to no patch and sums them
+all up. At test time the heads go, and one transformer's [cls] token is the image's feature.
 
     >>> import torch, hct
     >>> settings = hct.Settings(image_size=32, patch=4, width=48, depth=2, heads=2, head_out=64)
@@ -67,8 +68,9 @@ def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:
 
     `student` is log P_s, (B, V, K), with the two global views first; `teacher` is P_t, (B, 2, K).
     """
-    # The loss is the cross-entropy -Σ P_t log P_s, averaged over pairs of a teacher's view and a
-    # different student's view. Summed over all pairs, those products are a product of two sums.
+    # The loss is a cross-entropy, averaged over pairs of a teacher's view t and a student's view s:
+    #     the mean over all s ≠ t of  -(teacher[:, t] * student[:, s]).sum(dim=1)
+    # Summed over every pair, those products are a product of two sums. Then take the s = t out again.
     all_pairs = (teacher.sum(dim=1) * student.sum(dim=1)).sum(dim=1)
     same_view = (teacher * student[:, :2]).sum(dim=(1, 2))
     count = 2 * (student.shape[1] - 1)  # the paper's M: each of 2 global views with the V - 1 others
@@ -85,6 +87,7 @@ def surrogate_loss(logits: Tensor, surrogates: Tensor, released: bool) -> Tensor
     classes that are alike may share attributes.
 
     logits (B, 2, K) of the global views, and each image's surrogate (B, K), both before their softmax.
+    Eq. 5 gives it the head's logits. Eq. 7 gives it `patch_feature`, with other surrogates and K = D.
     """
     log_image = logits.log_softmax(dim=-1)
     log_class = surrogates.log_softmax(dim=-1)[:, None]  # one for both views
@@ -188,7 +191,8 @@ class Objective(nn.Module):
         if "class" in self.surrogates:
             z = self.surrogates["class"]
             attributes = logits[:, :2] / (s.surrogate_temperature if released else STUDENT_TEMPERATURE)
-            terms["class"] = surrogate_loss(attributes, F.embedding(labels, z), released)
+            of_each_image = F.embedding(labels, z)  # z[labels], (B, K)
+            terms["class"] = surrogate_loss(attributes, of_each_image, released)
             # This loss is also 0 if all classes share one surrogate, so watch how far apart they are.
             terms["class_spread"] = z.detach().std(dim=0).mean() / s.surrogate_std
 
@@ -496,9 +500,14 @@ class Phase(nn.Module):
         start, stop = self.frozen, len(self.student.sets)  # the transformers in training
         with_patches = s.patch_weight > 0 and not self.frozen  # Eq. 10 has no patch loss
 
-        # The frozen transformers and their pooling run once, for student and teacher alike.
-        with torch.no_grad():
-            flows = [self.student.run(Flow(view.flatten(0, 1)), 0, start)[1] for view in views]
+        # The frozen transformers and their pooling run once, for student and teacher alike. In
+        # stage 1 there are none, so the flows are the images themselves.
+        flows = []
+        for view in views:
+            images = Flow(view.flatten(0, 1))  # (B × views, 3, H, W)
+            with torch.no_grad():
+                _, flow = self.student.run(images, 0, start)
+            flows.append(flow)
         global_views, *local_views = flows
 
         # The teacher sees the global views, and gets no gradient. Each run gives a list, with an
@@ -569,7 +578,10 @@ class Phase(nn.Module):
     def update(
         self, optimizer: torch.optim.Optimizer, step: int, take_step: Callable[[], object] | None = None
     ) -> None:
-        """After `backward`: set the rates, clip, step (by `take_step` if given), then move the teacher."""
+        """After `backward`: set the rates, clip, step, then move the teacher.
+
+        A loss scaler passes its own step as `take_step`.
+        """
         s = self.settings
         progress = step / self.schedule_steps
         objectives = [module for module in self.objectives if isinstance(module, Objective)]
@@ -665,6 +677,7 @@ def _move_towards(teacher: nn.Module, student: nn.Module, share: float) -> None:
 
 # ---- 5. Settings -----------------------------------------------------------------------------------
 # The defaults are the paper's. Each setting is a flag of `train.py hct`; its source is in brackets.
+# `FirstSettings` are those that a finished stage 1 has fixed; `Settings` adds the rest.
 
 
 def _setting(default: Any, meaning: str, kw_only: bool = False) -> Any:

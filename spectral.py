@@ -64,12 +64,14 @@ def algorithm_1(
     ties = mutual.masked_fill(~adjacency, -math.inf).softmax(dim=1)
     ties = (ties + ties.T) / 2  # a softmax of rows is not symmetric, and a graph's ties must be
 
-    # Line 1. The normalised Laplacian. For a vector x with a number for each token, xᵀ L x is
-    # small if x changes little across strong ties.
+    # Line 1. The normalised Laplacian: L = I less the ties, each divided by the root of both its
+    # ends' totals. For a vector x with a number for each token, xᵀ L x adds up the squared changes
+    # of x (scaled likewise) across all ties. So it is small if x changes little across strong ones.
     scale = ties.sum(dim=1).rsqrt()
     laplacian = torch.eye(len(ties)).to(ties) - scale[:, None] * ties * scale
 
-    # Line 2. Its first eigenvectors are therefore the smoothest such vectors.
+    # Line 2. An eigenvector's xᵀ L x is its eigenvalue. So the first ones are the smoothest: nearly
+    # constant within a well-tied group of tokens, they change only between groups.
     eigenvectors = torch.linalg.eigh(laplacian).eigenvectors  # columns, by rising eigenvalue
 
     # Line 3. Keep the first k.
@@ -181,7 +183,7 @@ def spectral_pool(
             projector = filter_projector(affinity(logits, near, real), near, k)
 
         # A token with no neighbour moves far out along an axis of its own, and so stays alone.
-        diagonal = projector.diagonal(dim1=1, dim2=2)
+        diagonal = projector.diagonal(dim1=1, dim2=2)  # a view: changing it changes the projector
         isolated = ~real[..., 0]
         diagonal += isolated * 8 * diagonal.amax(dim=1, keepdim=True)
 

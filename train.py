@@ -49,7 +49,7 @@ class Stepper:
     """
 
     def __call__(self, batch: data.Batch, views: Sequence[data.View], step: int) -> dict[str, Tensor]:
-        """Train on `batch`, and return the loss and its terms."""
+        """Train on `batch`, whose images were cropped as `views` say. Returns the loss and its terms."""
         # Drop path's random numbers, like the data's, are a function of the step. So a run resumes exactly.
         rank, _ = processes.ranks()
         torch.manual_seed(np.random.SeedSequence((self.seed, step, rank)).generate_state(1)[0])
@@ -68,6 +68,7 @@ class Stepper:
         images = data.finish(batch, views, self.device)  # a tensor for each size of view
         labels = batch.labels.to(self.device, non_blocking=True)
         parts = min(self.accumulate, len(labels))
+        forward = self.parallel or self.phase  # either way, the phase's `forward` gives the loss
         log: dict[str, Tensor] = {}
         for i in range(parts):
             part_images = [each.tensor_split(parts)[i] for each in images]
@@ -75,9 +76,12 @@ class Stepper:
             share = len(part_labels) / len(labels)
 
             # Several processes average their gradients only once, with the last part.
-            with self.parallel.no_sync() if self.parallel and i < parts - 1 else contextlib.nullcontext():
+            syncing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+            if self.parallel and i < parts - 1:
+                syncing = self.parallel.no_sync()
+            with syncing:
                 with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                    loss, terms = (self.parallel or self.phase)(part_images, part_labels, step)
+                    loss, terms = forward(part_images, part_labels, step)
                 torch.autograd.backward(self.scaler.scale(share * loss))
 
             for name, term in {"loss": loss.detach(), **terms}.items():
