@@ -876,7 +876,7 @@ def absolute(path: str | Path) -> str:
 
 def identify(source: str | Path) -> str:
     """`source` in a form that means the same from any working directory."""
-    return str(source) if source in ("demo", *CIFAR_CLASSES) else absolute(source)
+    return str(source) if source in NAMED else absolute(source)
 
 
 # ---- 6. Folders ------------------------------------------------------------------------------------
@@ -1318,6 +1318,7 @@ CIFAR_CLASSES = {
         "porcupine possum raccoon seal skunk whale woman",
     },
 }
+NAMED = ("demo", *CIFAR_CLASSES)  # the sources that are no path
 
 
 def read_cifar(path: Path, benchmark: str, name: str) -> Split:

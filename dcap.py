@@ -487,9 +487,7 @@ class FirstSettings:
     lr: float = _setting(0.1, "the learning rate (§IV-C)")
     lr_drops: tuple[float, ...] = _setting((0.8,), "when it falls tenfold: epochs, or below 1 shares of them (§IV-C)")
 
-    window: float = _setting(
-        1.0, "train on a random square of this share of the side, not resized (ours)", kw_only=True
-    )
+    window: float = _setting(1.0, "train on squares of this share of the side, at random (ours)", kw_only=True)
     optimizer: Literal["sgd", "muon"] = _setting("sgd", "of both phases; muon learns faster (§IV-C: sgd)", kw_only=True)
     schedule: Literal["drops", "linear"] = _setting(
         "drops", "both phases' rates drop, or fall evenly to 0", kw_only=True
@@ -527,19 +525,19 @@ class Settings(FirstSettings):
         0, "train one model, with this many shots; 0: one for each --shot (§IV-C)", kw_only=True
     )
     finetune_window: float = _setting(1.0, "as --window (ours)", kw_only=True)
+    finetune_crop_area: float = _setting(1.0, "as --crop-area (ours)", kw_only=True)
 
     def __post_init__(self) -> None:
         """Refuse what cannot be trained, before any work is done."""
-        for name in "crop_area epochs batch_size lr finetune_epochs finetune_batch_size finetune_lr".split():
+        for name in "epochs batch_size lr finetune_epochs finetune_batch_size finetune_lr".split():
             _require(getattr(self, name) > 0, f"--{name.replace('_', '-')} must be above 0")
+        for name in "crop_area window finetune_crop_area finetune_window".split():
+            _require(0 < getattr(self, name) <= 1, f"--{name.replace('_', '-')} must be above 0, and at most 1")
         smallest = round(self.image_size * min(self.window, self.finetune_window))
         _require(
             self.poolings <= 4 and smallest >= 2**self.poolings,
             f"{smallest} px cannot be halved {self.poolings} times in four blocks: "
             "raise --image-size or the windows, or lower --poolings",
-        )
-        _require(
-            max(self.crop_area, self.window, self.finetune_window) <= 1, "--crop-area and the windows are at most 1"
         )
         _require(max(self.held_out, self.smoothing) < 1, "--held-out and --smoothing must be below 1")
         _require(min(self.finetune_queries) >= 1, "--finetune-queries must be above 0")
@@ -563,10 +561,10 @@ SMALL: dict[str, Any] = dict(
 
 # Our own recipe for a Conv4-64, chosen on miniImageNet's validation classes. docs/papers.md gives the reasons.
 TUNED: dict[str, Any] = {
-    **dict(backbone="conv4-64", poolings=3, optimizer="muon", schedule="linear", val_images=200),
-    **dict(pretraining="gap", window=2 / 3, held_out=0.0, epochs=12, batch_size=128, lr=0.08),
-    **dict(finetune_way=20, finetune_shot=2, finetune_queries=(3, 3), finetune_batch_size=1, finetune_window=5 / 6),
-    **dict(finetune_epochs=6.5, finetune_lr=0.03, base_loss="pooled", base_images="both"),
+    **dict(backbone="conv4-64", image_size=64, poolings=3, optimizer="muon", schedule="linear", val_images=200),
+    **dict(pretraining="gap", window=7 / 8, held_out=0.0, epochs=30, batch_size=128, lr=0.05),
+    **dict(finetune_way=20, finetune_shot=2, finetune_queries=(3, 3), finetune_batch_size=1),
+    **dict(finetune_epochs=3, finetune_lr=0.02, base_loss="pooled", base_images="both"),
     **dict(regressor_kernel=3, regressor_lr=0.1, attention_bias=0.0),
 }
 
@@ -612,10 +610,14 @@ def _shot_of(name: str) -> int:
 def feed(name: str, settings: Settings) -> dict[str, Any]:
     """The batches that the phase `name` needs. `views` are the arguments of `data.View`."""
     s = settings
-    window = s.window if name == "pretrain" else s.finetune_window
-    view: dict[str, Any] = dict(size=round(window * s.image_size), within=s.image_size if window < 1 else 0)
+    window, area = (s.window, s.crop_area) if name == "pretrain" else (s.finetune_window, s.finetune_crop_area)
+    # A window is cut at the scale of a test image. With a crop area too, it is filled by a resized crop.
+    view = dict(
+        size=round(window * s.image_size),
+        within=s.image_size if window < 1 else 0,
+        area=(area, 1.0) if area < 1 else None,
+    )
     if name == "pretrain":
-        view["area"] = (s.crop_area, 1.0) if s.crop_area < 1 else None
         return dict(batch_size=s.batch_size, views=[view], held_out=s.held_out)
 
     shot = _shot_of(name)

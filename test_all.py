@@ -51,7 +51,7 @@ import hct
 import spectral
 import train
 from harness import checkpoints, cli, processes
-from tools import baselines, benchmark, convert, export, figures, import_vit, mutate, photos, reproduce
+from tools import baselines, benchmark, convert, cost, export, figures, import_vit, mutate, photos, reproduce
 
 ROOT = Path(__file__).parent
 REAL = Path(os.environ.get("HCT_DCAP_DATA", "unset"))
@@ -2599,6 +2599,7 @@ SETTINGS = {
         "finetune_way": ("5", lambda p: p.batches[0].labels.shape, (4, 5, 4)),
         "finetune_shot": ("2", lambda p: (p.run.phases, "serves" in p.feed), (["pretrain", "finetune-2shot"], False)),
         "finetune_window": ("0.5", lambda p: (p.images()[0].shape[-1], p.views[0].within), (8, 16)),
+        "finetune_crop_area": ("0.3", lambda p: p.views[0].area, (0.3, 1.0)),
         "way": ("2", lambda p: p.batches[0].labels.shape, (4, 2, 4)),
         "shot": ("2 3", lambda p: p.run.phases[1:], ["finetune-2shot", "finetune-3shot"]),
         **dict.fromkeys(("pooling", "smoothing_gradient", "meta_weight"), TestDcap.test_eq4_5_and_8_to_12),
@@ -2849,6 +2850,21 @@ class TestTools:
         figures.main([str(runs / method), "--out", str(tmp_path)])
         assert sorted(os.listdir(tmp_path)) == ["curves.png", "images.png", "tsne.png"]
         assert all(np.array(Image.open(path).convert("L")).std() > 10 for path in tmp_path.iterdir())
+
+    def test_cost_against_a_count_by_hand(self, runs, tmp_path, capsys):
+        unit = 9 * 64 * (3 * 84**2 + 64 * (42**2 + 21**2 + 10**2))  # products in the four convolutions
+        backbone = 9 * 32 * (3 * 16**2 + 32 * (8**2 + 4**2 + 4**2))
+        regressor = 4**2 * (64 * 8 + 8)
+        epoch = 4 * 16 * backbone / unit
+        finetunings = 8 * 4 * 3 * ((1 + 2) + (2 + 2)) * (backbone + regressor) / unit
+        total, curve = cost.measure(runs / "dcap")
+        assert total == pytest.approx(2 * epoch + finetunings)
+        logged = [entry["validation"][0] for entry in checkpoints.read_log(runs / "dcap") if "validation" in entry]
+        assert_close(curve, [(epoch, logged[0]), (2 * epoch, logged[1]), (total, (logged[2] + logged[3]) / 2)])
+
+        cost.main([str(runs / "dcap"), "--plot", str(tmp_path / "cost.png")])
+        assert f"{total / 1e6:.3g} million" in capsys.readouterr().out and Image.open(tmp_path / "cost.png").width
+        assert "no run folder of DCAP" in refusal(cost.main, [runs / "hct"])
 
     def test_reproduce_runs_resumes_and_pairs(self, tiny, tmp_path, monkeypatch, capsys):
         flags = " ".join(argv("dcap", "D", "O", "--shot 1")[5:])

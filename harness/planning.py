@@ -123,7 +123,7 @@ def unused_by_data(source: str) -> dict[str, str]:
     reasons = {}
     if source not in data.CIFAR_CLASSES:
         reasons["data_dir"] = "it holds only cifar-fs and fc100"
-    if source in ("demo", *data.CIFAR_CLASSES):
+    if source in data.NAMED:
         reasons["class_depth"] = reasons["cache_gb"] = f"{source} is not read from folders"
     return reasons
 

@@ -53,7 +53,7 @@ def read_splits(run: Run, recorded: dict[str, list[str]] | None) -> dict[str, da
 
 
 def _check_exists(source: str, is_remembered: bool) -> None:
-    if is_remembered and source not in ("demo", *data.CIFAR_CLASSES) and not Path(source).exists():
+    if is_remembered and source not in data.NAMED and not Path(source).exists():
         raise data.Refusal(f"the run's data is not at {source}: say where it is with --data")
 
 

@@ -49,7 +49,7 @@ def _without_paths(about: methods.Record) -> methods.Record:
     """A checkpoint's "run", or its flags, with each path cut down to its last name."""
     about = dict(about)
     for name in ("data", "init"):
-        if about.get(name) and about[name] not in ("demo", *data.CIFAR_CLASSES):
+        if about.get(name) and about[name] not in data.NAMED:
             about[name] = f"./{Path(about[name]).name}"
     about.pop("data_dir", None)
     if "flags" in about:

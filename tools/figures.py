@@ -176,7 +176,7 @@ def _draw_model(figures: dict[str, Any], checkpoint: evaluate.Record, args: Any)
     model = evaluate.build_model(checkpoint, evaluate.last_stage(checkpoint))
     photos = [data.open_image(path) for path in data.expand(args.images)[:8]]
     source = checkpoint["run"]["data"]
-    is_at_hand = source in ("demo", *data.CIFAR_CLASSES) or (source and Path(source).exists())
+    is_at_hand = source in data.NAMED or (source and Path(source).exists())
     if args.data or is_at_hand or not photos:
         split = evaluate.run_split(checkpoint, "val", args.data)
         photos = photos or [split.image(index) for index in np.flatnonzero(split.places() == 0)[:6]]

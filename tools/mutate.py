@@ -29,7 +29,7 @@ MISTAKES = {  # for each file: the right code, and what replaces it
         ("F.logsigmoid(scores).log_softmax", "scores.log_softmax"),
         ('requires_grad_(s.pretraining == "none"', "requires_grad_(True"),
         ("step >= drop", "step > drop"),
-        ("(s.crop_area, 1.0) if s.crop_area < 1 else None", "None"),
+        ("(area, 1.0) if area < 1 else None", "None"),
         ("0.4 * _orthogonalise(direction.flatten(1))", "0.4 * direction.flatten(1)"),
     ],
     "hct.py": [

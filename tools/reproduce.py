@@ -9,6 +9,7 @@ once; its tasks' accuracies stay in its run folder, for paired comparisons.
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -108,40 +109,43 @@ TABLES = {
 def run_row(row: Row, args: Any, suffix: str) -> dict[str, Any]:
     """Train and score one row unless that is done, and return its record with its tasks' accuracies."""
     name, _, phase = row.name.partition("/")  # RUN/PHASE is that phase of a run that another row finishes
+    folder = args.runs / (name + suffix)
     words = row.train.split()
-    if "--init" in words:
+    if "--init" in words:  # first train as much of that other row as this one builds on
         place = words.index("--init") + 1
         source = next(other for rows in TABLES.values() for other in rows if other.name == words[place])
+        source_folder = args.runs / (source.name + suffix)
         first = evaluate.METHODS[words[0]].PHASES[0]
-        train_row(f"{source.train} --phase {first}".split(), args.runs / (source.name + suffix), args)
-        words[place] = str(args.runs / (source.name + suffix))
-    train_row(words, folder := args.runs / (name + suffix), args)
+        train_row([*source.train.split(), "--phase", first], source_folder, args)
+        words[place] = str(source_folder)
+    train_row(words, folder, args)
 
-    if not (path := folder / f"{args.table}{phase and '-'}{phase}.scores").exists():
+    # The scores are kept, so that a row meets the test classes once.
+    path = folder / (f"{args.table}-{phase}.scores" if phase else f"{args.table}.scores")
+    if not path.exists():
         target = evaluate.phase_file(folder, phase) if phase else folder
         flags = evaluate.make_parser().parse_args([str(target), *row.evaluate.split(), "--workers", "0"])
         flags.data_dir = args.data_dir
         scores, tasks = evaluate.benchmark(flags, evaluate.start(None))
         evaluate.on_rank_zero(lambda: train.write(path, {"scores": scores, "tasks": tasks}))
-    result: dict[str, Any] = torch.load(path, weights_only=True)
-    for score in result["scores"]:
+    record: dict[str, Any] = torch.load(path, weights_only=True)
+    for score in record["scores"]:
         score["data"] = Path(score["data"]).name
-    phases = [evaluate.read_checkpoint(path) for path in sorted(folder.glob(f"{phase or '*'}-last.pt"))]
-    return result | dict(
-        command=f"python train.py {row.train}" + f" --seed {args.seed}" * bool(args.seed),
-        settings=phases[0]["settings"],
-        torch=str(torch.__version__),
-        phases={
-            p["phase"]: dict(
-                steps=p["step"],
-                minutes=round(p["seconds"] / 60, 1),
-                hardware=p["hardware"],
-                last_validation=p["validation"],
-                held_out=p.get("held_out"),
-            )
-            for p in phases
-        },
-    )
+
+    command = f"python train.py {row.train}"
+    if args.seed:
+        command += f" --seed {args.seed}"
+    checkpoints = [evaluate.read_checkpoint(last) for last in sorted(folder.glob(f"{phase or '*'}-last.pt"))]
+    record.update(command=command, settings=checkpoints[0]["settings"], torch=str(torch.__version__), phases={})
+    for checkpoint in checkpoints:
+        record["phases"][checkpoint["phase"]] = dict(
+            steps=checkpoint["step"],
+            minutes=round(checkpoint["seconds"] / 60, 1),
+            hardware=checkpoint["hardware"],
+            last_validation=checkpoint["validation"],
+            held_out=checkpoint.get("held_out"),
+        )
+    return record
 
 
 def train_row(words: list[str], folder: Path, args: Any) -> None:
@@ -150,7 +154,8 @@ def train_row(words: list[str], folder: Path, args: Any) -> None:
         raise data.Refusal("this table needs miniImageNet: give --data PATH")
     extra = ["--out", folder, "--report", "none", "--seed", args.seed]
     for flag in ("data", "data_dir"):
-        extra += [train.flag(flag), getattr(args, flag)] if getattr(args, flag) else []
+        if getattr(args, flag):
+            extra += [train.flag(flag), getattr(args, flag)]
     train.train([*words, *map(str, extra)])
 
 
@@ -159,7 +164,9 @@ def compare(record: dict[str, Any], reference: dict[str, Any], name: str) -> Non
 
     A row that is its own reference compares its later stages and classifiers with its first.
     """
-    keys = ("data", "shot", "tasks", "queries") + ("stage", "classifier") * (record is not reference)
+    keys = ["data", "shot", "tasks", "queries"]
+    if record is not reference:
+        keys += ["stage", "classifier"]
     for score, tasks in zip(record["scores"], record["tasks"], strict=True):
         lines = zip(reference["scores"], reference["tasks"], strict=True)
         other, its_tasks = next((line for line in lines if all(line[0][k] == score[k] for k in keys)), (score, tasks))
@@ -169,25 +176,35 @@ def compare(record: dict[str, Any], reference: dict[str, Any], name: str) -> Non
 
 
 def print_table(rows: list[Row], records: dict[str, Any]) -> None:
-    """Print a table in Markdown: a line for each row, stage and classifier."""
-    print("| Row | 1-shot | 5-shot | Paired difference | Minutes | The paper's |\n|" + " --- |" * 6)
+    """Print a table in Markdown: a line for each row, seed, stage and classifier."""
+    print("| Row | 1-shot | 5-shot | Paired difference | Minutes | The paper's |")
+    print("| --- | --- | --- | --- | --- | --- |")
     for row in rows:
-        if not (names := [name for name in records if re.sub(r"-seed\d+$", "", name) == row.name]):
+        names = [name for name in records if re.sub(r"-seed\d+$", "", name) == row.name]
+        if not names:
             print(f"| {row.name} | not run | | | | {row.paper} |")
         for name in names:
-            lines: dict[str, list[dict[str, Any]]] = {}
+            lines = defaultdict(list)  # each has a score for every number of shots
             for score in records[name]["scores"]:
-                detail = f", stage {score['stage']}" * ("--stage" in row.evaluate)
-                lines.setdefault(detail + f", {score['classifier']}" * ("--classifier" in row.evaluate), []).append(
-                    score
-                )
+                title = name
+                if "--stage" in row.evaluate:
+                    title += f", stage {score['stage']}"
+                if "--classifier" in row.evaluate:
+                    title += f", {score['classifier']}"
+                lines[title].append(score)
             minutes = sum(phase["minutes"] for phase in records[name]["phases"].values())
-            for detail, scores in lines.items():
-                ours = " | ".join(f"{s['accuracy']:.2f} ± {s['ci95']:.2f}" for s in scores)
-                ours += " |" if len(scores) == 1 else ""  # a row with no 5-shot model
-                paired = [f"{s['difference']:+.2f} ± {s['paired_ci95']:.2f}" for s in scores if "difference" in s]
-                against = f"{' / '.join(paired)} from {scores[0]['against']}" if paired else ""
-                print(f"| {name}{detail} | {ours} | {against} | {minutes:.0f} | {row.paper} |")
+            for title, scores in lines.items():
+                print(f"| {title} | {_cells(scores)} | {minutes:.0f} | {row.paper} |")
+
+
+def _cells(scores: list[dict[str, Any]]) -> str:
+    """A line's accuracies, and their paired differences."""
+    ours = " | ".join(f"{s['accuracy']:.2f} ± {s['ci95']:.2f}" for s in scores)
+    if len(scores) == 1:  # a row with no 5-shot model
+        ours += " |"
+    paired = [f"{s['difference']:+.2f} ± {s['paired_ci95']:.2f}" for s in scores if "difference" in s]
+    against = f"{' / '.join(paired)} from {scores[0]['against']}" if paired else ""
+    return f"{ours} | {against}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -204,18 +221,27 @@ def main(argv: Sequence[str] | None = None) -> None:
         add("--runs", type=Path, default=Path("runs"), metavar="DIR", help="for the run folders (default: runs)")
         add("--results", type=Path, default=Path("docs/results"), metavar="DIR", help="(default: docs/results)")
         args = parser.parse_args(argv)
-        rows, path = TABLES[args.table], args.results / f"{args.table}.json"
-        if unknown := set(args.rows or []) - {row.name for row in rows}:
+        rows = TABLES[args.table]
+        unknown = set(args.rows or []) - {row.name for row in rows}
+        if unknown:
             parser.error(f"{args.table} has no row {min(unknown)}")
-        records, done = json.loads(path.read_bytes()) if path.exists() else {}, {}
+
+        # A paired difference needs the row that it is from, which always stands earlier.
         wanted = set() if args.print else set(args.rows or [row.name for row in rows])
         for row in reversed(rows):
-            wanted |= {row.against or rows[0].name} if row.name in wanted else set()
-        suffix = f"-seed{args.seed}" * bool(args.seed)
+            if row.name in wanted:
+                wanted.add(row.against or rows[0].name)
+
+        path = args.results / f"{args.table}.json"
+        records = json.loads(path.read_bytes()) if path.exists() else {}
+        suffix = f"-seed{args.seed}" if args.seed else ""
+        done = {}
         for row in (row for row in rows if row.name in wanted):
-            record = done[row.name] = run_row(row, args, suffix)
-            compare(record, done[against := row.against or rows[0].name], against + suffix)
-            records[row.name + suffix] = {k: record[k] for k in record if k != "tasks"}
+            record = run_row(row, args, suffix)
+            done[row.name] = record
+            against = row.against or rows[0].name
+            compare(record, done[against], against + suffix)
+            records[row.name + suffix] = {key: value for key, value in record.items() if key != "tasks"}
             args.results.mkdir(parents=True, exist_ok=True)
             evaluate.on_rank_zero(lambda: train.write(path, json.dumps(records, indent=1).encode() + b"\n"))
         print_table(rows, records)
