@@ -2939,7 +2939,9 @@ class TestReleased:
             assert {key: now[key] for key in defaults} == defaults
 
     @methods
-    def test_format_1_resumes_as_it_did_with_its_data_elsewhere(self, method, tiny, tmp_path):
+    def test_format_1_resumes_as_it_did_with_its_data_elsewhere(self, method, tiny, tmp_path, monkeypatch):
+        # Some builds of torch hand `bernoulli_` to MKL, which draws other numbers. These are the recorded ones.
+        monkeypatch.setattr(torch.Tensor, "bernoulli_", lambda x, p: x.copy_(torch.rand(x.shape, dtype=float) < p))
         run = shutil.copytree(FIXTURES / "format-1" / method, tmp_path / "run")
         flags = "--log-every 1 --precision float32 --device cpu"
         rows = train.train([method, "--out", run, "--data", tiny, *flags.split()])
