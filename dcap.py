@@ -204,10 +204,14 @@ class Learner(nn.Module):
     """The backbone, the "global" classifier (W, b) over base classes, and perhaps attentive pooling.
 
     `backbone` may be any module from images (B, 3, H, W) to maps (B, d, h, w), in the settings' place.
+    With `mirror`, an embedding is the mean of an image's and its mirror image's.
     """
 
-    def __init__(self, settings: Settings, classes: int, attentive: bool, backbone: nn.Module | None = None) -> None:
+    def __init__(
+        self, settings: Settings, classes: int, attentive: bool, backbone: nn.Module | None = None, mirror: bool = False
+    ) -> None:
         super().__init__()
+        self.mirror = mirror
         # How evaluation is to prepare an image: the whole middle square, at this size.
         self.image_size = settings.image_size
         self.test_crop = 1.0
@@ -226,6 +230,12 @@ class Learner(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised images (B, 3, H, W) to embeddings (B, d)."""
+        embedding = self._pool(images)
+        if self.mirror:  # not the paper's. Facing left or right says nothing of a class, so average it away
+            embedding = (embedding + self._pool(images.flip(-1))) / 2
+        return embedding
+
+    def _pool(self, images: Tensor) -> Tensor:
         descriptors, rows = self._cells(images)
         if self.pooling is None:
             return descriptors.mean(dim=1)  # global average pooling, or GAP
@@ -359,7 +369,7 @@ class Finetune(Phase):
         backbone: nn.Module | None = None,
     ) -> None:
         s = settings
-        model = Learner(s, classes, attentive=s.pooling == "attentive", backbone=backbone)
+        model = Learner(s, classes, attentive=s.pooling == "attentive", backbone=backbone, mirror=s.mirror_pooling)
         _start_from(model, start)  # the regressor stays random
         # Eq. 11's classifier is frozen, so it ties the descriptors to what pretraining taught them.
         # The paper's "Zero" variants have no pretrained one, and our pooled loss needs it to follow.
@@ -526,6 +536,7 @@ class Settings(FirstSettings):
     )
     finetune_window: float = _setting(1.0, "as --window (ours)", kw_only=True)
     finetune_crop_area: float = _setting(1.0, "as --crop-area (ours)", kw_only=True)
+    mirror_pooling: bool = _setting(False, "once fine-tuned, embed an image with its mirror image (ours)", kw_only=True)
 
     def __post_init__(self) -> None:
         """Refuse what cannot be trained, before any work is done."""
@@ -564,8 +575,8 @@ TUNED: dict[str, Any] = {
     **dict(backbone="conv4-64", image_size=64, poolings=3, optimizer="muon", schedule="linear", val_images=200),
     **dict(pretraining="gap", window=7 / 8, held_out=0.0, epochs=30, batch_size=128, lr=0.05),
     **dict(finetune_way=20, finetune_shot=2, finetune_queries=(3, 3), finetune_batch_size=1),
-    **dict(finetune_epochs=3, finetune_lr=0.02, base_loss="pooled", base_images="both"),
-    **dict(regressor_kernel=3, regressor_lr=0.1, attention_bias=0.0),
+    **dict(finetune_epochs=10, finetune_lr=0.02, base_loss="pooled", base_images="both"),
+    **dict(regressor_kernel=3, regressor_lr=0.1, attention_bias=0.0, mirror_pooling=True),
 }
 
 # ---- 6. What `train.py` asks of a method -----------------------------------------------------------
@@ -628,7 +639,9 @@ def feed(name: str, settings: Settings) -> dict[str, Any]:
 
 def make_model(name: str, settings: Settings, classes: int) -> Learner:
     """The model that the phase `name` exports, with random weights."""
-    return Learner(settings, classes, attentive=name != "pretrain" and settings.pooling == "attentive")
+    if name == "pretrain":
+        return Learner(settings, classes, attentive=False)
+    return Learner(settings, classes, attentive=settings.pooling == "attentive", mirror=settings.mirror_pooling)
 
 
 def make_phase(

@@ -520,6 +520,19 @@ class TestDcap:
                 taken = (old * 32**0.5 / old.norm() - weight.detach()).flatten(1) / (0.4 * 0.05)
                 assert_close(u.T @ taken @ v.T, 0.92 * torch.eye(len(v)), atol=0.3, rtol=0)
 
+    @pytest.mark.parametrize("pooling", ["attentive", "gap"])
+    def test_mirror_pooling_is_the_mean_of_an_image_and_its_mirror(self, pooling):
+        plain = dcap.Settings(**TINY_DCAP, pooling=pooling)
+        mirrored = dataclasses.replace(plain, mirror_pooling=True)
+        single = dcap.make_model("finetune-1shot", plain, 7).eval()
+        images = torch.randn(3, 3, 16, 16)
+        wanted = (single(images) + single(images[..., list(range(15, -1, -1))])) / 2
+        assert not torch.allclose(wanted, single(images))
+        for model in (dcap.make_model("finetune-1shot", mirrored, 7), dcap.Finetune(mirrored, 7, 1).model):
+            model.load_state_dict(single.state_dict())
+            assert_close(model.eval()(images), wanted)
+        assert not dcap.make_model("pretrain", mirrored, 7).mirror
+
     def test_held_out_accuracy_pooled_and_by_descriptor(self):
         phase, images = dcap.Pretrain(dcap.Settings(**TINY_DCAP), 3, 100), torch.randn(30, 3, 16, 16)
         classify, labels, maps = phase.model.classifier, torch.arange(30) % 3, phase.model.backbone(images)
@@ -2415,6 +2428,13 @@ class TestRuns:
             train.train([*command, steps, "--out", tmp_path / "resumed"])
         assert_close(*(state(tmp_path / run, "finetune-2shot") for run in ("whole", "resumed")), rtol=0, atol=0)
 
+    @pytest.mark.parametrize(
+        ("flags", "pools"), [("", True), ("--no-mirror", False), ("--no-mirror --mirror-pooling", True)]
+    )
+    def test_no_mirror_also_stops_a_preset_from_pooling_mirror_images(self, tmp_path, flags, pools):
+        run = train.plan(["dcap", "--preset", "tuned", "--out", tmp_path, *flags.split()])
+        assert run.settings.mirror_pooling == pools
+
     def test_a_bug_keeps_its_traceback(self):
         with pytest.raises(ValueError, match="invalid literal"), cli.command():
             int("x")
@@ -2600,6 +2620,7 @@ SETTINGS = {
         "finetune_shot": ("2", lambda p: (p.run.phases, "serves" in p.feed), (["pretrain", "finetune-2shot"], False)),
         "finetune_window": ("0.5", lambda p: (p.images()[0].shape[-1], p.views[0].within), (8, 16)),
         "finetune_crop_area": ("0.3", lambda p: p.views[0].area, (0.3, 1.0)),
+        "mirror_pooling": TestDcap.test_mirror_pooling_is_the_mean_of_an_image_and_its_mirror,
         "way": ("2", lambda p: p.batches[0].labels.shape, (4, 2, 4)),
         "shot": ("2 3", lambda p: p.run.phases[1:], ["finetune-2shot", "finetune-3shot"]),
         **dict.fromkeys(("pooling", "smoothing_gradient", "meta_weight"), TestDcap.test_eq4_5_and_8_to_12),
@@ -2865,6 +2886,10 @@ class TestTools:
         cost.main([str(runs / "dcap"), "--plot", str(tmp_path / "cost.png")])
         assert f"{total / 1e6:.3g} million" in capsys.readouterr().out and Image.open(tmp_path / "cost.png").width
         assert "no run folder of DCAP" in refusal(cost.main, [runs / "hct"])
+
+        checkpoint = checkpoints.read_checkpoint(runs / "dcap" / "finetune-1shot-last.pt")
+        mirrored = {**checkpoint, "settings": {**checkpoint["settings"], "mirror_pooling": True}}
+        assert cost._step_cost(mirrored) == cost._step_cost(checkpoint)  # it is no part of training
 
     def test_reproduce_runs_resumes_and_pairs(self, tiny, tmp_path, monkeypatch, capsys):
         flags = " ".join(argv("dcap", "D", "O", "--shot 1")[5:])

@@ -68,6 +68,8 @@ def settle(args: argparse.Namespace) -> Run:
     flags = {**remembered, **typed}
 
     values = {**_preset_values(method, preset, source), **inherited}
+    if flags.get("mirror") is False:  # a mirror image is another class, so no preset may pool it with the image
+        values["mirror_pooling"] = False
     if earlier and preset == data_and_preset(remembered)[1]:
         kept = _kept_settings(earlier, method, args.phase)
         remarks += _remark_on_kept(kept, values, typed, method)

@@ -67,7 +67,10 @@ def _step_cost(checkpoint: methods.Record) -> float:
         way = feed["way"] or checkpoint["run"]["way"]
         images *= way * (feed["shot"] + feed["queries"])
     unit = _operations(dcap.make_backbone("conv4-64"), 84)
-    return images * _operations(checkpoints.build_model(checkpoint), feed["views"][0]["size"]) / unit
+    model = checkpoints.build_model(checkpoint)
+    assert isinstance(model, dcap.Learner)
+    model.mirror = False  # training passes each image once
+    return images * _operations(model, feed["views"][0]["size"]) / unit
 
 
 @torch.no_grad()
