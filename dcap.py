@@ -204,16 +204,24 @@ class Learner(nn.Module):
     """The backbone, the "global" classifier (W, b) over base classes, and perhaps attentive pooling.
 
     `backbone` may be any module from images (B, 3, H, W) to maps (B, d, h, w), in the settings' place.
-    With `mirror`, an embedding is the mean of an image's and its mirror image's.
+    `mirror` and `scales` are not the paper's: they make an embedding the mean over several views.
     """
 
     def __init__(
-        self, settings: Settings, classes: int, attentive: bool, backbone: nn.Module | None = None, mirror: bool = False
+        self,
+        settings: Settings,
+        classes: int,
+        attentive: bool,
+        backbone: nn.Module | None = None,
+        mirror: bool = False,
+        scales: tuple[float, ...] = (1.0,),
     ) -> None:
         super().__init__()
         self.mirror = mirror
-        # How evaluation is to prepare an image: the whole middle square, at this size.
-        self.image_size = settings.image_size
+        sizes = sorted(round(scale * settings.image_size) for scale in scales)
+        # How evaluation is to prepare an image: the whole middle square, at the largest size.
+        self.image_size = sizes[-1]
+        self.smaller_sizes = sizes[:-1]
         self.test_crop = 1.0
         if backbone is None:
             self.backbone: nn.Module = make_backbone(settings.backbone, settings.poolings)
@@ -230,10 +238,14 @@ class Learner(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised images (B, 3, H, W) to embeddings (B, d)."""
-        embedding = self._pool(images)
-        if self.mirror:  # not the paper's. Facing left or right says nothing of a class, so average it away
-            embedding = (embedding + self._pool(images.flip(-1))) / 2
-        return embedding
+        # The paper has the one view. Size and facing say little of a class, so more views average them away.
+        views = [images]
+        for size in self.smaller_sizes:
+            views.append(F.interpolate(images, size, mode="bicubic", antialias=True))
+        if self.mirror:
+            views += [view.flip(-1) for view in views]
+        embeddings = [self._pool(view) for view in views]
+        return torch.stack(embeddings).mean(dim=0)
 
     def _pool(self, images: Tensor) -> Tensor:
         descriptors, rows = self._cells(images)
@@ -537,6 +549,9 @@ class Settings(FirstSettings):
     finetune_window: float = _setting(1.0, "as --window (ours)", kw_only=True)
     finetune_crop_area: float = _setting(1.0, "as --crop-area (ours)", kw_only=True)
     mirror_pooling: bool = _setting(False, "once fine-tuned, embed an image with its mirror image (ours)", kw_only=True)
+    test_scales: tuple[float, ...] = _setting(
+        (1.0,), "after training, embed an image at these multiples of --image-size (ours)", kw_only=True
+    )
 
     def __post_init__(self) -> None:
         """Refuse what cannot be trained, before any work is done."""
@@ -544,6 +559,8 @@ class Settings(FirstSettings):
             _require(getattr(self, name) > 0, f"--{name.replace('_', '-')} must be above 0")
         for name in "crop_area window finetune_crop_area finetune_window".split():
             _require(0 < getattr(self, name) <= 1, f"--{name.replace('_', '-')} must be above 0, and at most 1")
+        _require(len(self.test_scales) > 0, "--test-scales needs a value")
+        _require(all(1 <= scale <= 4 for scale in self.test_scales), "--test-scales must be from 1 to 4")
         smallest = round(self.image_size * min(self.window, self.finetune_window))
         _require(
             self.poolings <= 4 and smallest >= 2**self.poolings,
@@ -575,8 +592,9 @@ TUNED: dict[str, Any] = {
     **dict(backbone="conv4-64", image_size=64, poolings=3, optimizer="muon", schedule="linear", val_images=200),
     **dict(pretraining="gap", window=7 / 8, held_out=0.0, epochs=30, batch_size=128, lr=0.05),
     **dict(finetune_way=20, finetune_shot=2, finetune_queries=(3, 3), finetune_batch_size=1),
-    **dict(finetune_epochs=10, finetune_lr=0.02, base_loss="pooled", base_images="both"),
-    **dict(regressor_kernel=3, regressor_lr=0.1, attention_bias=0.0, mirror_pooling=True),
+    **dict(finetune_epochs=3, finetune_lr=0.02, base_loss="pooled", base_images="both"),
+    **dict(regressor_kernel=3, regressor_lr=0.1, attention_bias=0.0),
+    **dict(mirror_pooling=True, test_scales=(1.0, 1.15, 1.31)),  # 64, 74 and 84 px
 }
 
 # ---- 6. What `train.py` asks of a method -----------------------------------------------------------
@@ -641,7 +659,8 @@ def make_model(name: str, settings: Settings, classes: int) -> Learner:
     """The model that the phase `name` exports, with random weights."""
     if name == "pretrain":
         return Learner(settings, classes, attentive=False)
-    return Learner(settings, classes, attentive=settings.pooling == "attentive", mirror=settings.mirror_pooling)
+    attentive = settings.pooling == "attentive"
+    return Learner(settings, classes, attentive, mirror=settings.mirror_pooling, scales=settings.test_scales)
 
 
 def make_phase(

@@ -312,6 +312,7 @@ def benchmark(
         queries=args.queries or ("all" if method.TEST_ALL_QUERIES else run["queries"]),
         tasks=args.tasks or method.TEST_TASKS,
         seed=args.seed,
+        one_view=args.one_view,
     )
 
     split = run_data.run_split(checkpoint, args.split, args.data, args.data_dir, args.class_depth, recorded)
@@ -355,6 +356,8 @@ def _score_run(
     rows, accuracies, first_features = [], [], []
     for path, its_shots in shots_of.items():
         checkpoint = checkpoints.read_checkpoint(path)
+        if args.one_view:
+            checkpoint = checkpoints.with_one_view(checkpoint)
         stages = args.stage or [checkpoints.chosen_stage(checkpoint)]
         model = _sound_model(checkpoint, max(stages), args.teacher, device)
         by_stage = embed(model, split, args.batch_size, args.workers or 0)

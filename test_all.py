@@ -533,6 +533,23 @@ class TestDcap:
             assert_close(model.eval()(images), wanted)
         assert not dcap.make_model("pretrain", mirrored, 7).mirror
 
+    def test_test_scales_pool_the_sizes_that_pillow_makes(self):
+        plain = dcap.Settings(**TINY_DCAP)
+        scaled = dataclasses.replace(plain, test_scales=(1.5, 1.0, 1.25))
+        single, model = (dcap.make_model("finetune-1shot", settings, 7).eval() for settings in (plain, scaled))
+        model.load_state_dict(single.state_dict())
+        image = torch.randn(3, 24, 24)
+        wanted = 0
+        for size in (16, 20, 24):
+            planes = [np.array(Image.fromarray(plane.numpy()).resize((size, size), Image.BICUBIC)) for plane in image]
+            wanted += single(torch.from_numpy(np.stack(planes))[None]) / 3
+        assert model.image_size == 24 and not torch.allclose(wanted, single(image[None]), atol=1e-4)
+        assert_close(model(image[None]), wanted)
+        assert dcap.Finetune(scaled, 7, 1).model.image_size == 16  # training and its validation keep the one size
+        for scales in ((), (0.5,), (1, 9), (math.nan,)):
+            with pytest.raises(dcap.Refusal, match="--test-scales"):
+                dataclasses.replace(plain, test_scales=scales)
+
     def test_held_out_accuracy_pooled_and_by_descriptor(self):
         phase, images = dcap.Pretrain(dcap.Settings(**TINY_DCAP), 3, 100), torch.randn(30, 3, 16, 16)
         classify, labels, maps = phase.model.classifier, torch.arange(30) % 3, phase.model.backbone(images)
@@ -1582,6 +1599,20 @@ class TestEvaluate:
         assert [Path(path).parent.name for path in saved["paths"]] == saved["classes"][saved["labels"]].tolist()
         assert 100 * np.load(tmp_path / "t")["accuracies"].mean() == pytest.approx(row["accuracy"], abs=1e-3)
 
+    def test_one_view_scores_a_model_as_if_it_had_no_others(self, runs, tmp_path, capsys):
+        def features(run, *flags):
+            rows = scored(capsys, run, "--tasks", 2, "--save-features", tmp_path / "f", *flags)
+            assert all(row["one_view"] == bool(flags) for row in rows)
+            return np.load(tmp_path / "f")["features"]
+
+        plain = runs / "dcap/finetune-1shot-best.pt"
+        checkpoint = torch.load(plain)
+        checkpoint["settings"].update(mirror_pooling=True, test_scales=(1.0, 1.5))
+        torch.save(checkpoint, tmp_path / "views.pt")
+        assert not np.allclose(features(tmp_path / "views.pt"), features(plain), atol=1e-4)
+        assert np.array_equal(features(tmp_path / "views.pt", "--one-view"), features(plain))
+        assert np.array_equal(features(runs / "hct", "--one-view"), features(runs / "hct"))
+
     def test_overlap_and_unequal_classes_are_pointed_out(self, runs, cifar, tiny, tmp_path, capsys):
         checkpoint = torch.load(runs / "hct/stage1-best.pt")
         torch.save(checkpoint | {"trained_on": data.load_split("cifar-fs", "train", cifar).classes}, tmp_path / "c.pt")
@@ -2621,6 +2652,7 @@ SETTINGS = {
         "finetune_window": ("0.5", lambda p: (p.images()[0].shape[-1], p.views[0].within), (8, 16)),
         "finetune_crop_area": ("0.3", lambda p: p.views[0].area, (0.3, 1.0)),
         "mirror_pooling": TestDcap.test_mirror_pooling_is_the_mean_of_an_image_and_its_mirror,
+        "test_scales": TestDcap.test_test_scales_pool_the_sizes_that_pillow_makes,
         "way": ("2", lambda p: p.batches[0].labels.shape, (4, 2, 4)),
         "shot": ("2 3", lambda p: p.run.phases[1:], ["finetune-2shot", "finetune-3shot"]),
         **dict.fromkeys(("pooling", "smoothing_gradient", "meta_weight"), TestDcap.test_eq4_5_and_8_to_12),
@@ -2888,8 +2920,8 @@ class TestTools:
         assert "no run folder of DCAP" in refusal(cost.main, [runs / "hct"])
 
         checkpoint = checkpoints.read_checkpoint(runs / "dcap" / "finetune-1shot-last.pt")
-        mirrored = {**checkpoint, "settings": {**checkpoint["settings"], "mirror_pooling": True}}
-        assert cost._step_cost(mirrored) == cost._step_cost(checkpoint)  # it is no part of training
+        views = {**checkpoint["settings"], "mirror_pooling": True, "test_scales": (1, 2)}  # no part of training
+        assert cost._step_cost({**checkpoint, "settings": views}) == cost._step_cost(checkpoint)
 
     def test_reproduce_runs_resumes_and_pairs(self, tiny, tmp_path, monkeypatch, capsys):
         flags = " ".join(argv("dcap", "D", "O", "--shot 1")[5:])

@@ -143,6 +143,14 @@ def build_model(checkpoint: Record, stage: int | None = None, teacher: bool = Fa
     return model.eval().requires_grad_(False)
 
 
+def with_one_view(checkpoint: Record) -> Record:
+    """The checkpoint, set to embed an image from one view, as both papers do. Only DCAP can take more."""
+    if checkpoint["method"] != "dcap":
+        return checkpoint
+    settings = {**checkpoint["settings"], "mirror_pooling": False, "test_scales": (1.0,)}
+    return {**checkpoint, "settings": settings}
+
+
 def load_model(run: str | Path, shot: int = 1, stage: int | None = None, teacher: bool = False) -> Model:
     """A run's or a checkpoint's model, from images (B, 3, H, W) to features (B, D).
 

@@ -93,6 +93,7 @@ def evaluate_parser(doc: str | None, classifiers: Sequence[str]) -> Parser:
     add("--way", type=at_least(2), metavar="N", help="classes in a task (default: the run's, usually 5)")
     add("--shot", type=_COUNT, nargs="+", metavar="N", help="examples of each (default: the run's, usually 1 5)")
     add("--against", type=Path, metavar="RUN", help="score this run on the same tasks, and give the difference")
+    add("--one-view", action="store_true", help="ignore DCAP's --mirror-pooling and --test-scales (default: the run's)")
 
     add = parser.add_argument_group("Your own photos").add_argument
     meaning = "examples: a folder or an image for each class; with no --query, check them against each other"

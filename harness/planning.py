@@ -322,7 +322,8 @@ def check_evaluation(args: argparse.Namespace, argv: list[str], is_saved: bool) 
         raise data.Refusal(f"{args.save_classifier} exists and is no classifier: choose another name")
 
     if labelling:
-        unused = dict.fromkeys("split way shot queries tasks seed against data_dir".split(), "it is for benchmarks")
+        names = "split way shot queries tasks seed against one_view data_dir".split()
+        unused = dict.fromkeys(names, "it is for benchmarks")
     else:
         unused = unused_by_data(args.data or checkpoints.describe_run(args.run)["run"]["data"])
         unused.update(dict.fromkeys(("top", "min_score"), "it is for --support and --query"))

@@ -67,9 +67,7 @@ def _step_cost(checkpoint: methods.Record) -> float:
         way = feed["way"] or checkpoint["run"]["way"]
         images *= way * (feed["shot"] + feed["queries"])
     unit = _operations(dcap.make_backbone("conv4-64"), 84)
-    model = checkpoints.build_model(checkpoint)
-    assert isinstance(model, dcap.Learner)
-    model.mirror = False  # training passes each image once
+    model = checkpoints.build_model(checkpoints.with_one_view(checkpoint))  # as in training
     return images * _operations(model, feed["views"][0]["size"]) / unit
 
 
