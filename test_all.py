@@ -3071,6 +3071,25 @@ class TestProject:
         for module, *path in (name.split(".") for name in names):
             assert callable(functools.reduce(getattr, path, sys.modules[module]))
 
+    @cases("table", ["dcap-tuned", "dcap-tuned-cifar-fs"])
+    def test_the_shipped_weights_are_the_ones_that_the_docs_report(self, table, tmp_path):
+        (row,) = reproduce.TABLES[table]
+        folder = ROOT / "weights" / row.name
+        record = json.loads((ROOT / f"docs/results/{table}.json").read_bytes())[row.name]
+        figures = " / ".join(f"{score['accuracy']:.2f}" for score in record["scores"])
+        assert f"| {figures}" in (ROOT / "README.md").read_text(encoding="utf-8")
+
+        # The row's command must still ask for the settings that made them, however the preset has changed.
+        checkpoint = checkpoints.read_checkpoint(checkpoints.find_checkpoint(folder))
+        today = train.plan([*row.train.split(), "--out", tmp_path]).settings
+        assert dcap.Settings(**checkpoint["settings"]) == today
+        assert json.loads(json.dumps(checkpoint["settings"])) == record["settings"]
+
+        for path in folder.glob("*.pt"):
+            assert "'/" not in repr(checkpoints.read_checkpoint(path)["run"])  # no absolute path
+        model = evaluate.load_model(folder)
+        assert model(torch.randn(2, 3, model.image_size, model.image_size)).isfinite().all()
+
     @pytest.mark.slow
     @cases(("method", "flags"), [("dcap", "--phase pretrain --epochs 2"), ("hct", "--phase stage1 --epochs 3")])
     def test_training_on_the_demo_beats_random_weights(self, method, flags, tmp_path, capsys):

@@ -41,7 +41,8 @@ CE = "--class-weight 0 --patch-weight 0 --ce-weight 1"  # cross-entropy in the s
 SOFT = f"{STAGE1} --surrogate-std 1 --surrogate-temperature 1 --class-weight 10"  # the paper's Gaussian surrogates
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
 SHORT = "dcap --data MINI --preset small --image-size 84 --poolings 4 --finetune-epochs 0.5"
-AT_32_PX = "--image-size 32 --window 0.875 --finetune-window 0.875 --epochs 24"
+RESIZED_CROPS = "--window 1 --crop-area 0.5 --finetune-crop-area 0.5"
+AT_32_PX = f"--image-size 32 --test-scales 1 {RESIZED_CROPS} --epochs 50 --finetune-epochs 6"
 TABLES = {
     "dcap-iii": [
         Row("mini-conv4-64", MINI, paper="53.68 / 68.62"),
