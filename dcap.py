@@ -204,7 +204,8 @@ class Learner(nn.Module):
     """The backbone, the "global" classifier (W, b) over base classes, and perhaps attentive pooling.
 
     `backbone` may be any module from images (B, 3, H, W) to maps (B, d, h, w), in the settings' place.
-    `mirror` and `scales` are not the paper's: they make an embedding the mean over several views.
+    The arguments after it are not the paper's. `mirror` and `scales` make an embedding the mean over
+    several views, and a `coarse_map` of n lengthens it from d to (1 + n²) d.
     """
 
     def __init__(
@@ -215,9 +216,11 @@ class Learner(nn.Module):
         backbone: nn.Module | None = None,
         mirror: bool = False,
         scales: tuple[float, ...] = (1.0,),
+        coarse_map: int = 0,
     ) -> None:
         super().__init__()
         self.mirror = mirror
+        self.coarse_map = coarse_map
         sizes = sorted(round(scale * settings.image_size) for scale in scales)
         # How evaluation is to prepare an image: the whole middle square, at the largest size.
         self.image_size = sizes[-1]
@@ -250,9 +253,20 @@ class Learner(nn.Module):
     def _pool(self, images: Tensor) -> Tensor:
         descriptors, rows = self._cells(images)
         if self.pooling is None:
-            return descriptors.mean(dim=1)  # global average pooling, or GAP
-        embedding, _, _ = self.pooling(descriptors, rows)
-        return embedding
+            embeddings = descriptors.mean(dim=1)  # global average pooling, or GAP
+        else:
+            embeddings, _, _ = self.pooling(descriptors, rows)
+        return self._with_coarse_map(embeddings, descriptors, rows)
+
+    def _with_coarse_map(self, embeddings: Tensor, descriptors: Tensor, rows: int) -> Tensor:
+        """Not in the paper. Pooling forgets what lay where, so this can append a small copy of the map."""
+        n = self.coarse_map
+        if n == 0:
+            return embeddings
+        maps = descriptors.mT.unflatten(2, (rows, -1))  # (B, d, h, w)
+        cells = F.adaptive_avg_pool2d(maps, n).flatten(1)  # (B, d n²)
+        # n² cells are about n times as long as one. Divided by n, the map counts as much as the pooled part.
+        return torch.cat([embeddings, cells / n], dim=1)
 
     def descriptors(self, images: Tensor) -> Tensor:
         """Normalised images (B, 3, H, W) to local descriptors (B, r, d), in float32 at least."""
@@ -381,7 +395,8 @@ class Finetune(Phase):
         backbone: nn.Module | None = None,
     ) -> None:
         s = settings
-        model = Learner(s, classes, attentive=s.pooling == "attentive", backbone=backbone, mirror=s.mirror_pooling)
+        attentive = s.pooling == "attentive"
+        model = Learner(s, classes, attentive, backbone, mirror=s.mirror_pooling, coarse_map=s.coarse_map)
         _start_from(model, start)  # the regressor stays random
         # Eq. 11's classifier is frozen, so it ties the descriptors to what pretraining taught them.
         # The paper's "Zero" variants have no pretrained one, and our pooled loss needs it to follow.
@@ -413,7 +428,8 @@ class Finetune(Phase):
                 embeddings = descriptors.mean(dim=1)
 
             # Eq. 9. Solve each task.
-            terms["meta"] = meta_loss(embeddings.unflatten(0, labels.shape), self.shot)
+            compared = model._with_coarse_map(embeddings, descriptors, rows)  # in the paper, the embeddings alone
+            terms["meta"] = meta_loss(compared.unflatten(0, labels.shape), self.shot)
 
             # Eq. 11. A task has only a few classes, so go on classifying all base classes too. Now
             # ε = 1 - A: a descriptor that earns little attention is not pressed to name the class.
@@ -548,6 +564,7 @@ class Settings(FirstSettings):
     )
     finetune_window: float = _setting(1.0, "as --window (ours)", kw_only=True)
     finetune_crop_area: float = _setting(1.0, "as --crop-area (ours)", kw_only=True)
+    coarse_map: int = _setting(0, "append the map to the embedding, at this many cells a side (ours)", kw_only=True)
     mirror_pooling: bool = _setting(False, "once fine-tuned, embed an image with its mirror image (ours)", kw_only=True)
     test_scales: tuple[float, ...] = _setting(
         (1.0,), "after training, embed an image at these multiples of --image-size (ours)", kw_only=True
@@ -571,6 +588,7 @@ class Settings(FirstSettings):
         _require(min(self.finetune_queries) >= 1, "--finetune-queries must be above 0")
         _require(self.meta_weight + self.dense_weight > 0, "one of --meta-weight and --dense-weight must be above 0")
         _require(self.regressor_kernel % 2 == 1, "--regressor-kernel must be odd")
+        _require(0 <= self.coarse_map <= 8, "--coarse-map must be from 0 to 8")
         _require(self.finetune_way != 1, "--finetune-way must be 2 or more")
 
 
@@ -659,8 +677,9 @@ def make_model(name: str, settings: Settings, classes: int) -> Learner:
     """The model that the phase `name` exports, with random weights."""
     if name == "pretrain":
         return Learner(settings, classes, attentive=False)
-    attentive = settings.pooling == "attentive"
-    return Learner(settings, classes, attentive, mirror=settings.mirror_pooling, scales=settings.test_scales)
+    s = settings
+    attentive = s.pooling == "attentive"
+    return Learner(s, classes, attentive, mirror=s.mirror_pooling, scales=s.test_scales, coarse_map=s.coarse_map)
 
 
 def make_phase(

@@ -550,6 +550,31 @@ class TestDcap:
             with pytest.raises(dcap.Refusal, match="--test-scales"):
                 dataclasses.replace(plain, test_scales=scales)
 
+    @cases("pooling", ["attentive", "gap"])
+    def test_a_coarse_map_follows_the_embedding_into_eq9_alone(self, pooling):
+        plain = dcap.Settings(**{**TINY_DCAP, "poolings": 2}, pooling=pooling, base_loss="pooled")
+        mapped = dataclasses.replace(plain, coarse_map=2)
+        without, phase = dcap.Finetune(plain, 7, 1).eval(), dcap.Finetune(mapped, 7, 1).eval()
+        model = dcap.make_model("finetune-1shot", mapped, 7).eval()
+        phase.load_state_dict(without.state_dict())
+        model.load_state_dict(without.model.state_dict())
+        images = 30 * torch.randn(4, 3, 16, 24)
+        maps = model.backbone(images)  # (4, 32, 4, 6)
+        quarters = [maps[:, :, y : y + 2, x : x + 3].mean(dim=(2, 3)) for y in (0, 2) for x in (0, 3)]
+        wanted = torch.cat([without.model(images), torch.stack(quarters, dim=2).flatten(1) / 2], dim=1)
+        assert_close(model(images), wanted)
+
+        views, labels = [images.view(1, 2, 2, 1, 3, 16, 24)], torch.tensor([[[5, 5], [1, 1]]])
+        terms, terms_without = phase(views, labels, 0)[1], without(views, labels, 0)[1]
+        logits = wanted[1::2] @ (wanted[::2] / wanted[::2].norm(dim=1, keepdim=True)).T
+        assert_close(terms["meta"], F.cross_entropy(logits, torch.arange(2)))
+        assert not torch.allclose(terms["meta"], terms_without["meta"])
+        assert_close(terms["dense"], terms_without["dense"])
+        assert dcap.make_model("pretrain", mapped, 7)(images).shape == (4, 32)
+        for side in (-1, 9):
+            with pytest.raises(dcap.Refusal, match="--coarse-map"):
+                dataclasses.replace(plain, coarse_map=side)
+
     def test_held_out_accuracy_pooled_and_by_descriptor(self):
         phase, images = dcap.Pretrain(dcap.Settings(**TINY_DCAP), 3, 100), torch.randn(30, 3, 16, 16)
         classify, labels, maps = phase.model.classifier, torch.arange(30) % 3, phase.model.backbone(images)
@@ -2651,6 +2676,7 @@ SETTINGS = {
         "finetune_shot": ("2", lambda p: (p.run.phases, "serves" in p.feed), (["pretrain", "finetune-2shot"], False)),
         "finetune_window": ("0.5", lambda p: (p.images()[0].shape[-1], p.views[0].within), (8, 16)),
         "finetune_crop_area": ("0.3", lambda p: p.views[0].area, (0.3, 1.0)),
+        "coarse_map": TestDcap.test_a_coarse_map_follows_the_embedding_into_eq9_alone,
         "mirror_pooling": TestDcap.test_mirror_pooling_is_the_mean_of_an_image_and_its_mirror,
         "test_scales": TestDcap.test_test_scales_pool_the_sizes_that_pillow_makes,
         "way": ("2", lambda p: p.batches[0].labels.shape, (4, 2, 4)),

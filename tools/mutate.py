@@ -28,6 +28,8 @@ MISTAKES = {  # for each file: the right code, and what replaces it
         ("return (log_alpha.exp() * log_alpha)", "return -(log_alpha.exp() * log_alpha)"),
         ("F.logsigmoid(scores).log_softmax", "scores.log_softmax"),
         ('requires_grad_(s.pretraining == "none"', "requires_grad_(True"),
+        ("cells / n]", "cells / n**2]"),
+        ("meta_loss(compared", "meta_loss(embeddings"),
         ("step >= drop", "step > drop"),
         ("(area, 1.0) if area < 1 else None", "None"),
         ("0.4 * _orthogonalise(direction.flatten(1))", "0.4 * direction.flatten(1)"),
