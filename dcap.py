@@ -609,10 +609,9 @@ SMALL: dict[str, Any] = dict(
 TUNED: dict[str, Any] = {
     **dict(backbone="conv4-64", image_size=64, poolings=3, optimizer="muon", schedule="linear", val_images=200),
     **dict(pretraining="gap", window=7 / 8, held_out=0.0, epochs=30, batch_size=128, lr=0.05),
-    **dict(finetune_way=20, finetune_shot=2, finetune_queries=(3, 3), finetune_batch_size=1),
-    **dict(finetune_epochs=3, finetune_lr=0.02, base_loss="pooled", base_images="both"),
-    **dict(regressor_kernel=3, regressor_lr=0.1, attention_bias=0.0),
-    **dict(mirror_pooling=True, test_scales=(1.0, 1.15, 1.31)),  # 64, 74 and 84 px
+    **dict(finetune_way=32, finetune_shot=1, finetune_queries=(2, 2), finetune_batch_size=1),
+    **dict(finetune_epochs=3, finetune_lr=0.02, base_loss="pooled", base_images="both", dense_weight=1.0),
+    **dict(regressor_kernel=3, regressor_lr=0.1, attention_bias=0.0, coarse_map=4, mirror_pooling=True),
 }
 
 # ---- 6. What `train.py` asks of a method -----------------------------------------------------------

@@ -2479,10 +2479,10 @@ class TestRuns:
         flags = "--preset tuned --image-size 24 --way 3 --shot 1 2 --queries 3 --batch-size 16 --finetune-way 4"
         command = ["dcap", "--data", tiny, *flags.split(), "--device", "cpu", "--max-steps"]
         rows = train.train([*command, 3, "--out", tmp_path / "whole"])
-        assert {row["checkpoint"] for row in rows} == {"finetune-2shot-last.pt"}
+        assert {row["checkpoint"] for row in rows} == {"finetune-1shot-last.pt"}
         for steps in (1, 3):
             train.train([*command, steps, "--out", tmp_path / "resumed"])
-        assert_close(*(state(tmp_path / run, "finetune-2shot") for run in ("whole", "resumed")), rtol=0, atol=0)
+        assert_close(*(state(tmp_path / run, "finetune-1shot") for run in ("whole", "resumed")), rtol=0, atol=0)
 
     @pytest.mark.parametrize(
         ("flags", "pools"), [("", True), ("--no-mirror", False), ("--no-mirror --mirror-pooling", True)]
