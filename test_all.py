@@ -3109,7 +3109,8 @@ class TestProject:
         checkpoint = checkpoints.read_checkpoint(checkpoints.find_checkpoint(folder))
         today = train.plan([*row.train.split(), "--out", tmp_path]).settings
         assert dcap.Settings(**checkpoint["settings"]) == today
-        assert json.loads(json.dumps(checkpoint["settings"])) == record["settings"]
+        stored = json.loads(json.dumps(checkpoint["settings"]))  # with defaults for settings that came later
+        assert record["settings"].items() <= stored.items()
 
         for path in folder.glob("*.pt"):
             assert "'/" not in repr(checkpoints.read_checkpoint(path)["run"])  # no absolute path

@@ -42,8 +42,7 @@ SOFT = f"{STAGE1} --surrogate-std 1 --surrogate-temperature 1 --class-weight 10"
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
 SHORT = "dcap --data MINI --preset small --image-size 84 --poolings 4 --finetune-epochs 0.5"
 RESIZED_CROPS = "--window 1 --crop-area 0.5 --finetune-crop-area 0.5"
-TASKS = "--finetune-way 20 --finetune-shot 2 --finetune-queries 3 3 --dense-weight 0.5 --coarse-map 0"
-AT_32_PX = f"--image-size 32 {TASKS} {RESIZED_CROPS} --epochs 50 --finetune-epochs 6"
+AT_32_PX = f"--image-size 32 {RESIZED_CROPS} --epochs 50 --finetune-epochs 6"
 TABLES = {
     "dcap-iii": [
         Row("mini-conv4-64", MINI, paper="53.68 / 68.62"),
