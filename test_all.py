@@ -3097,10 +3097,13 @@ class TestProject:
         for module, *path in (name.split(".") for name in names):
             assert callable(functools.reduce(getattr, path, sys.modules[module]))
 
-    @cases("table", ["dcap-tuned", "dcap-tuned-cifar-fs"])
-    def test_the_shipped_weights_are_the_ones_that_the_docs_report(self, table, tmp_path):
-        (row,) = reproduce.TABLES[table]
-        folder = ROOT / "weights" / row.name
+    @cases(
+        ("name", "table"),
+        [("dcap-mini-paper", "dcap-iii"), ("dcap-mini", "dcap-tuned"), ("dcap-cifar-fs", "dcap-tuned-cifar-fs")],
+    )
+    def test_the_shipped_weights_are_the_ones_that_the_docs_report(self, name, table, tmp_path):
+        row = reproduce.TABLES[table][0]
+        folder = ROOT / "weights" / name
         record = json.loads((ROOT / f"docs/results/{table}.json").read_bytes())[row.name]
         figures = " / ".join(f"{score['accuracy']:.2f}" for score in record["scores"])
         assert f"| {figures}" in (ROOT / "README.md").read_text(encoding="utf-8")
