@@ -352,10 +352,10 @@ class Phase(nn.Module):
 
     def diagnose(self, terms: dict[str, float], step: int) -> list[str]:
         """Warnings about failures that look like success, from the logged terms."""
-        # Eq. 8 uses only A's ratios, so nothing holds A itself up.
+        # Eq. 8 uses only A's ratios, so nothing holds A itself up. The paper's own recipe ends this way.
         uses_epsilon = self.settings.base_loss == "dense" and self.settings.dense_weight > 0
         if uses_epsilon and terms.get("attention_mean", 1) < 0.2:
-            return ["attention has sunk, so ε = 1 - A smooths the labels away: raise --attention-bias"]
+            return ["attention has sunk, so ε = 1 - A smooths the labels away: --base-loss pooled has a fixed ε"]
         return []
 
     def export(self) -> dict[str, Learner]:

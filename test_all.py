@@ -500,6 +500,13 @@ class TestDcap:
         assert_close(loss, 0.3 * terms["meta"] + 0.7 * terms["entropy"] + 0.2 * sum(losses) / len(losses))
         assert phase.model.classifier.weight.requires_grad == (kind == "pooled")
 
+    @cases(("bias", "kind", "warns"), [(-3, "dense", True), (2.2, "dense", False), (-3, "pooled", False)])
+    def test_sunken_attention_is_noticed_where_it_sets_epsilon(self, bias, kind, warns):
+        phase = dcap.Finetune(dcap.Settings(**TINY_DCAP, attention_bias=bias, base_loss=kind), 7, 1)
+        _, terms = phase([torch.randn(1, 2, 2, 1, 3, 8, 8)], torch.tensor([[[5, 5], [1, 1]]]), 0)
+        warnings = phase.diagnose({name: term.item() for name, term in terms.items()}, 0)
+        assert ("--base-loss pooled" in " ".join(warnings)) == warns
+
     def test_muon_against_a_singular_value_decomposition(self):
         phase = dcap.Pretrain(dcap.Settings(**TINY_DCAP, optimizer="muon", lr=0.05, weight_decay=0.1), 7, 100)
         optimizer, weights = phase.make_optimizer(), list(phase.parameters())
