@@ -4,8 +4,8 @@ Few-shot data is split by class, so a model is tested on classes that it never s
 small tasks, or "episodes". A 5-way 1-shot task draws five classes and one labelled image of each,
 the support, and asks for the classes of further images, the queries.
 
-    files ─ readers ─> (file, class) pairs ─> Split ─ Batches ─> crops, uint8 ─ finish ─> a model's input
-                                                      in a worker               on the device
+    files ─ layouts ─> rows of (file, class, split) ─> Split ─ Batches ─> crops ─ finish ─> a model's input
+                                                               in a worker        on the device
 
 This file needs only torch, NumPy and Pillow. It refuses bad input with a one-line `Refusal`.
 
@@ -21,8 +21,7 @@ This file needs only torch, NumPy and Pillow. It refuses bad input with a one-li
     torch.Size([8, 2, 3, 24, 24])
 
 Sections: 1. episodes and batches; 2. views; 3. splits. Then the readers, which nobody needs to read
-to learn a method: 4. images; 5. `load_split` and the layouts; 6. folders; 7. lists; 8. CIFAR-100;
-9. the demo set.
+to learn a method: 4. images; 5. from a folder to splits; 6. the layouts; 7. CIFAR-100; 8. the demo set.
 """
 
 from __future__ import annotations
@@ -38,22 +37,23 @@ import math
 import os
 import pickle
 import re
+import shutil
 import sys
 import tarfile
 import time
 import unicodedata
 import urllib.request
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 
@@ -70,21 +70,19 @@ def sample_tasks(labels: np.ndarray, way: int, count: int, tasks: int, seed: int
     The first images of a class are its support. Asking for more tasks leaves the earlier ones as they are.
     """
     _, sizes = np.unique(labels, return_counts=True)
-    if len(sizes) < way or sizes.min() < count:
-        raise Refusal(
-            f"tasks need {way} classes of {count} images; there are {len(sizes)} classes, the smallest of {sizes.min()}"
-        )
+    if labels.ndim != 1 or len(sizes) < way or sizes.min() < count:
+        raise Refusal(f"tasks need one label an image, and {way} classes of {count} images or more")
     # All random numbers at once: for each class of a task, a pair to pick it and a pair for each image.
     draws = np.random.default_rng(seed).random((tasks, way, 1 + count, 2))
-    classes = distinct(len(sizes), draws[:, :, 0])  # (tasks, way)
-    places = distinct(sizes[classes], draws[:, :, 1:])  # (tasks, way, count), each within its class
+    classes = _distinct(len(sizes), draws[:, :, 0])  # (tasks, way)
+    places = _distinct(sizes[classes], draws[:, :, 1:])  # (tasks, way, count), each within its class
 
     by_class = labels.argsort(kind="stable")
     starts = sizes.cumsum() - sizes  # of each class in that order
-    return np.asarray(by_class[starts[classes][..., None] + places])
+    return by_class[starts[classes][..., None] + places]
 
 
-def distinct(sizes: np.ndarray | int, draws: np.ndarray) -> np.ndarray:
+def _distinct(sizes: np.ndarray | int, draws: np.ndarray) -> np.ndarray:
     """Turn uniform draws (..., count, 2) into `count` different numbers below `sizes` (...).
 
     Floyd's algorithm, for all rows at once. Unlike a shuffle, its cost does not grow with the sizes.
@@ -99,16 +97,6 @@ def distinct(sizes: np.ndarray | int, draws: np.ndarray) -> np.ndarray:
         picks[..., j] = np.where(taken, top, pick)
     shuffle = draws[..., 1].argsort(axis=-1)  # the set is uniform, but its order is not yet
     return np.take_along_axis(picks, shuffle, axis=-1)
-
-
-def check_tasks(split: Split, name: str, way: int, count: int, flags: str) -> None:
-    """Refuse a split that cannot supply `way` classes of `count` images; `flags` set that count."""
-    if len(split.classes) < way:
-        raise Refusal(f"{way}-way tasks need {way} {name} classes, and there are {len(split.classes)}: lower --way")
-    sizes = np.bincount(split.labels, minlength=len(split.classes))
-    if sizes.min() < count:
-        smallest = split.classes[sizes.argmin()]
-        raise Refusal(f"the {name} class {smallest} has {sizes.min()} images, and a task needs {count}: lower {flags}")
 
 
 class Batch(NamedTuple):
@@ -135,7 +123,6 @@ class Batches(torch.utils.data.Dataset[Batch]):
     seed: int = 0
     rank: int = 0
     world: int = 1
-    shuffle: tuple[int, np.ndarray] | None = field(default=None, repr=False)  # the last epoch's, to save time
 
     def indices(self, step: int) -> np.ndarray:
         """The images of the whole batch. An epoch leaves out the few that do not fill a batch."""
@@ -143,9 +130,8 @@ class Batches(torch.utils.data.Dataset[Batch]):
         if self.episode:
             return sample_tasks(self.split.labels, *self.episode, self.batch_size, (self.seed, 1, step))
         epoch, place = divmod(step, len(self.split) // self.batch_size)
-        if self.shuffle is None or self.shuffle[0] != epoch:
-            self.shuffle = epoch, np.random.default_rng((self.seed, 2, epoch)).permutation(len(self.split))
-        return self.shuffle[1][place * self.batch_size : (place + 1) * self.batch_size]
+        shuffled = np.random.default_rng((self.seed, 2, epoch)).permutation(len(self.split))
+        return shuffled[place * self.batch_size : (place + 1) * self.batch_size]
 
     def __getitem__(self, step: int) -> Batch:
         rng = np.random.default_rng((self.seed, 3, step))
@@ -263,7 +249,7 @@ def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
     if image.shape[:2] == (height, width):
         return image
     planes = torch.from_numpy(np.ascontiguousarray(image)[None].transpose(0, 3, 1, 2))
-    resized: Tensor = F.interpolate(planes, (height, width), mode="bicubic", antialias=True)
+    resized = F.interpolate(planes, (height, width), mode="bicubic", antialias=True)
     return resized.numpy()[0].transpose(1, 2, 0)
 
 
@@ -346,6 +332,8 @@ STD = (0.229, 0.224, 0.225)
 
 def normalise(x: Tensor) -> Tensor:
     """Standardise (B, 3, H, W) by ImageNet's channel means and deviations, as every model expects."""
+    if x.ndim != 4 or x.shape[1] != 3 or not x.is_floating_point():
+        raise Refusal(f"images must be floats (B, 3, H, W), and these are {x.dtype} {tuple(x.shape)}")
     return torch.stack([(x[:, c] - MEAN[c]) / STD[c] for c in range(3)], dim=1)
 
 
@@ -361,20 +349,21 @@ SPLITS = ("train", "val", "test")
 CACHE_BYTES = 4 << 30  # a split whose pixels fit in this is decoded only once
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Split:
     """Labelled images, in files or in memory. Image i belongs to `classes[labels[i]]`."""
 
     classes: list[str]
     labels: np.ndarray  # (N,) int64
-    paths: np.ndarray  # (N,) strings: files, or names within an archive
-    layout: str = "files"
-    # In memory, all pixels lie in one tensor, which processes share where they would copy a list.
-    pixels: Tensor | None = field(default=None, repr=False)
-    spans: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)), repr=False)  # offset, height, width
-    drawn_from: int = 0  # if we drew these classes ourselves, how many there were to draw from
+    paths: np.ndarray  # (N,) files, names within an archive, or Pillow images
+    # In memory, all pixels lie in one tensor, which a loader's workers share where they would copy a list.
+    pixels: Tensor | None = None
+    spans: Any = None  # (N, 3): each image's offset there, its height and its width
     side: int = 0  # large photos are read with this shorter side; 0: whole
-    survey: Survey | None = field(default=None, repr=False)  # kept by `decoded`, which reads every file anyway
+    notes: Sequence[str] = ()  # what a result on this split has to say about how it was read
+    # `decoded` reads every image, and so learns what the split holds, wherever it lies.
+    digests: Any = None  # (N,) int64, equal for copies
+    survey: Any = None  # a `fingerprint` of it all; the `smallest` and `largest` side
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -382,7 +371,8 @@ class Split:
     def array(self, index: int) -> np.ndarray:
         """Image `index` as (H, W, 3) uint8."""
         if self.pixels is None:
-            return np.array(open_image(str(self.paths[index]), self.side))
+            source = self.paths[index]
+            return np.array(to_rgb(source) if isinstance(source, Image.Image) else open_image(str(source), self.side))
         offset, height, width = self.spans[index].tolist()
         return self.pixels.numpy()[offset : offset + height * width * 3].reshape(height, width, 3)
 
@@ -392,136 +382,80 @@ class Split:
 
     def subset(self, chosen: np.ndarray) -> Split:
         """The images that a mask or a list of indices picks, with no pixels copied."""
-        spans = self.spans[chosen] if len(self.spans) else self.spans
-        return replace(self, labels=self.labels[chosen], paths=self.paths[chosen], spans=spans, survey=None)
+        spans = None if self.pixels is None else self.spans[chosen]
+        return replace(self, labels=self.labels[chosen], paths=self.paths[chosen], spans=spans)
 
     def places(self) -> np.ndarray:
         """Each image's place in a fixed shuffle of its class, (N,): `places() < 50` samples 50 a class."""
         order = np.lexsort((np.random.default_rng(0).random(len(self)), self.labels))
         sizes = np.bincount(self.labels)
         starts = sizes.cumsum() - sizes
-        return np.asarray(order.argsort() - starts[self.labels])
+        return order.argsort() - starts[self.labels]
 
-    def decoded(self, side: int = 0, cache_bytes: int | None = None) -> Split:
+    def decoded(self, side: int = 0, cache_bytes: float = CACHE_BYTES) -> Split:
         """Decode every file now, so that a bad one stops a run before it starts; keep them if they fit.
 
         Large photos shrink to a shorter side of `side`, if that is given.
         """
-        if self.pixels is not None:
-            return replace(self, survey=self.surveyed())
-        limit = CACHE_BYTES if cache_bytes is None else cache_bytes
 
-        def read(path: str) -> tuple[np.ndarray, tuple[bytes, int]]:
-            return np.asarray(open_image(path, side)), _look_at(path)
+        def read(index: int) -> tuple[np.ndarray, bytes, int]:
+            """An image's pixels, the checksum of how it is stored, and its shorter side before any shrinking."""
+            if self.pixels is not None:
+                array = self.array(index)
+                return array, hashlib.sha256(array.data).digest(), min(array.shape[:2])
+            image = open_image(str(self.paths[index]), side)
+            checksum = hashlib.sha256(Path(self.paths[index]).read_bytes()).digest()
+            return np.asarray(image), checksum, image.info["shorter_side"]
 
-        kept = bytearray()
-        spans, looks = [], []
+        whole = hashlib.sha256(json.dumps([self.classes, self.labels.tolist()]).encode())
+        kept, digests = bytearray(), bytearray()
+        spans, sides = [], []
         size = 0
-        with _threads() as pool:
-            for array, look in progress(pool.map(read, self.paths.tolist()), len(self), "reading images"):
+        with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
+            # A thousand at a time, so that decoded images never pile up.
+            chunks = (pool.map(read, range(len(self))[i : i + 1000]) for i in range(0, len(self), 1000))
+            for array, checksum, shorter in progress(
+                itertools.chain.from_iterable(chunks), len(self), "reading images"
+            ):
+                whole.update(checksum)
+                sides.append(shorter)
+                # A picture is known by its pixels, whatever its format. A large one may have shrunk, so by its file.
+                digests += (checksum if shorter > _SMALL_SIDE else hashlib.sha256(array.data).digest())[:8]
                 spans.append((size, *array.shape[:2]))
-                looks.append(look)
                 size += array.size
-                if size <= limit:
+                if self.pixels is None and size <= cache_bytes:
                     kept += array.data
-        pixels = torch.frombuffer(kept, dtype=torch.uint8) if size <= limit else None
-        return replace(self, pixels=pixels, spans=np.array(spans), side=side, survey=self._survey_of(looks))
 
-    def surveyed(self) -> Survey:
-        """This split's fingerprint and source sizes. It reads every file, but decodes none."""
-        if self.survey is not None:
-            return self.survey
+        survey = dict(fingerprint=whole.hexdigest()[:16], smallest=min(sides), largest=max(sides))
+        known = replace(self, digests=np.frombuffer(digests, "<i8"), survey=survey)
         if self.pixels is not None:
-            arrays = (self.array(index) for index in range(len(self)))
-            return self._survey_of([(hashlib.sha256(a.data).digest(), min(a.shape[:2])) for a in arrays])
-        with _threads() as pool:
-            return self._survey_of(list(pool.map(_look_at, self.paths.tolist())))
-
-    def _survey_of(self, looks: list[tuple[bytes, int]]) -> Survey:
-        digests, sides = zip(*looks, strict=True)
-        whole = hashlib.sha256(json.dumps([self.classes, self.labels.tolist()]).encode() + b"".join(digests))
-        return Survey(whole.hexdigest()[:16], min(sides), max(sides))
-
-    def describe(self, size: int) -> str:
-        """One line on a decoded split, for a model that takes `size` px."""
-        enlarged = (self.spans[:, 1:].min(axis=1) < size).sum()
-        return (
-            f"{self.layout}, {self.count_classes()}, {len(self):,} images of {self.surveyed().sizes()} "
-            f"({enlarged:,} enlarged to {size} px)"
-        )
-
-    def count_classes(self) -> str:
-        """As in "20 classes" or, if we drew them, "5 of 20 classes"."""
-        if self.drawn_from:
-            return f"{len(self.classes)} of {self.drawn_from} classes"
-        return f"{len(self.classes)} classes"
+            return known
+        pixels = torch.frombuffer(kept, dtype=torch.uint8) if size <= cache_bytes else None
+        return replace(known, pixels=pixels, spans=np.array(spans), side=side)
 
 
-class Survey(NamedTuple):
-    """What a run or a result records of its images."""
-
-    fingerprint: str  # of the class names, and of the images' contents in order; not of where they lie
-    smallest: int  # of the images' shorter sides, in pixels
-    largest: int
-
-    def sizes(self) -> str:
-        """As in "84 px" or "80 to 400 px"."""
-        if self.smallest == self.largest:
-            return f"{self.smallest} px"
-        return f"{self.smallest} to {self.largest} px"
-
-
-def from_arrays(images: np.ndarray, names: Sequence[str], layout: str) -> Split:
+def from_arrays(images: np.ndarray, names: Sequence[str]) -> Split:
     """A split from images (N, H, W, 3) uint8 and each one's class name."""
     classes, labels = np.unique(names, return_inverse=True)
-    n, height, width, _ = images.shape
-    spans = np.stack([np.arange(n) * height * width * 3, np.full(n, height), np.full(n, width)], axis=1)
+    spans = np.array([(index * image.size, *image.shape[:2]) for index, image in enumerate(images)])
     paths = np.array([f"{name}/{index}" for index, name in enumerate(names)])
-    return Split(classes.tolist(), labels, paths, layout, torch.from_numpy(images.reshape(-1)), spans)
+    return Split(classes.tolist(), labels, paths, torch.from_numpy(images.reshape(-1)), spans)
 
 
-def from_files(files: Mapping[str, Collection[str]], layout: str) -> Split:
-    """A split from each class's image files. Both are sorted, so the order on disk changes nothing."""
+class Row(NamedTuple):
+    """What a layout says of one image. `split` is empty if it does not say."""
 
-    def in_order(names: Iterable[str]) -> list[str]:
-        return sorted(names, key=lambda name: (key(name), name))
-
-    classes = in_order(files)
-    labels = np.repeat(np.arange(len(classes)), [len(files[name]) for name in classes])
-    paths = [path for name in classes for path in in_order(files[name])]
-    return Split(classes, labels, np.array(paths), layout)
+    file: str
+    label: str
+    split: str = ""
 
 
-def from_pairs(pairs: Iterable[tuple[str, str]], layout: str) -> Split:
-    """A split from (file, class) pairs, which is all that a reader has to yield."""
-    files = defaultdict(set)
-    for file, name in pairs:
-        files[name].add(file)
-    return from_files(files, layout)
-
-
-def seeded_split(names: Sequence[str]) -> dict[str, list[str]]:
-    """Share classes out as the benchmarks do, 64 : 16 : 20, with 5 to validate and test if possible."""
-    # Sorting by a hash is a shuffle that is the same on every machine.
-    order = sorted(names, key=lambda name: hashlib.sha256(name.encode(errors="surrogateescape")).digest())
-    least = min(5, len(order) // 3)
-    val = max(round(0.16 * len(order)), least)
-    test = max(round(0.2 * len(order)), least)
-    return {"train": order[val + test :], "val": order[:val], "test": order[val : val + test]}
-
-
-def check_disjoint(classes: dict[str, list[str]], name: str, root: Path) -> None:
-    """Refuse a layout that lacks the split `name`, or whose splits share a class."""
-    if name != "all" and not classes.get(name):
-        raise Refusal(f"{root} has no {name} classes")
-    home: dict[str, str] = {}
-    for split, labels in classes.items():
-        for label in labels:
-            first = home.setdefault(key(label), split)
-            if first != split:
-                raise Refusal(
-                    f"{root}: the class {label} is in both {first} and {split}; few-shot splits must not share a class"
-                )
+def from_rows(rows: Iterable[Row]) -> Split:
+    """A split of files. Classes and files are sorted, so the order on disk or in a list changes nothing."""
+    ordered = sorted((key(label), label, key(file), file) for file, label, _ in rows)
+    classes = Counter(label for _, label, _, _ in ordered)
+    labels = np.repeat(np.arange(len(classes)), list(classes.values()))
+    return Split(list(classes), labels, np.array([file for *_, file in ordered]))
 
 
 # ---- 4. Images -------------------------------------------------------------------------------------
@@ -530,16 +464,6 @@ MAX_PIXELS = 80_000_000  # larger images are refused from their headers
 _SMALL_SIDE = 512  # images up to this shorter side always keep their exact pixels
 # Pillow knows more formats, but opens some of them (EPS) by running another program on the file.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-_TURNS = {  # that make an image upright, by its EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_dark_folders: set[str] = set()  # of which the user has been warned
 
 
 def open_image(file: str | Path | IO[bytes], side: int = 0) -> Image.Image:
@@ -547,25 +471,15 @@ def open_image(file: str | Path | IO[bytes], side: int = 0) -> Image.Image:
 
     If `side` is given, a large photo shrinks to that shorter side. A JPEG is then never decoded whole.
     """
-    with _opening(file) as opened:
-        shorter = min(opened.size)
-        shrinks = side > 0 and shorter > _SMALL_SIDE and shorter >= 2 * side
-        if shrinks:
-            opened.draft(None, (side, side))
-        image = to_rgb(opened)
-    if shrinks:
-        return Image.fromarray(_to_shorter_side(np.array(image), side))
-    return image
-
-
-@contextlib.contextmanager
-def _opening(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
-    """An image whose header has been read. Whatever goes wrong with it becomes a refusal."""
     try:
         with Image.open(file, formats=FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            yield opened
+            shorter = min(opened.size)
+            shrinks = side > 0 and shorter > _SMALL_SIDE and shorter >= 2 * side
+            if shrinks:
+                opened.draft(None, (side, side))
+            image = to_rgb(opened)
     except (Refusal, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -574,68 +488,68 @@ def _opening(file: str | Path | IO[bytes]) -> Iterator[Image.Image]:
         raise Refusal(f"{file} is not an image that can be decoded ({', '.join(FORMATS)})") from None
     except Exception as error:  # a damaged file can raise anything
         raise Refusal(f"{file} cannot be read ({error}): replace or remove it") from None
-
-
-def _look_at(path: str) -> tuple[bytes, int]:
-    """A file's checksum, and its image's shorter side."""
-    with _opening(path) as opened:
-        return hashlib.sha256(Path(path).read_bytes()).digest(), min(opened.size)
+    if shrinks:
+        image = Image.fromarray(_to_shorter_side(np.array(image), side))
+    image.info["shorter_side"] = shorter
+    return image
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """A Pillow image of any mode as a new RGB one, by the rules of docs/data.md."""
-    name = str(getattr(image, "filename", ""))
-    is_deep = ";16B" in str(getattr(image, "tile", ""))  # which Pillow forgets once it has decoded
+    """A Pillow image of any mode as a new RGB one. If that would wipe out the picture, it is refused."""
+    name = getattr(image, "filename", "")
+    is_deep = re.search(";16[BLN]", str(getattr(image, "tile", "")))  # which Pillow forgets once it has decoded
     bits = getattr(image, "tag_v2", {}).get(258)  # a TIFF's bits per sample
 
     # Given a file's name, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is rotated.
-    if name and image.format == "TIFF":
-        vars(image)["filename"] = ""
-        image.load()
-        vars(image)["filename"] = name
+    vars(image)["filename"] = ""
     image.load()
-    try:
-        turn = _TURNS.get(image.getexif().get(0x0112, 1))
-    except Exception:  # a viewer shows the picture whatever is wrong with its metadata
-        turn = None
-    if turn is not None:
-        image = image.transpose(turn)
+    vars(image)["filename"] = name
+    name = name or "an image"
+    with contextlib.suppress(Exception):  # a viewer shows the picture whatever is wrong with its metadata
+        image = ImageOps.exif_transpose(image) or image
 
     if image.mode[0] in "IF":  # deep grey, which `convert` would clip to white
-        image = _to_8_bits(image, name, white=4095 if bits == (12,) else 65535)
-    elif is_deep and image.mode == "RGB" and 0 < np.asarray(image).max() < 16:  # Pillow kept the upper 8 bits
-        _warn_of_darkness(name, "values below 4096")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
+        image = _to_8_bits(np.asarray(image), name, 1 if image.mode == "F" else 4095 if bits == (12,) else 65535)
+    elif is_deep and np.asarray(image.convert("RGB")).max() < 16:  # Pillow has kept only the upper 8 bits
+        raise Refusal(f"{name} uses too few of its 16 bits, and would be black: save it in 8 bits")
+    image = _on_white(image.convert("RGBA"), name) if image.has_transparency_data else image.convert("RGB")
     image.info = {}  # or a second call would turn it again
     return image
 
 
-def _to_8_bits(image: Image.Image, name: str, white: int) -> Image.Image:
+def _to_8_bits(values: np.ndarray, name: str, white: int) -> Image.Image:
     """Scale by the type's range. Scaling by an image's own range would make a dim one bright."""
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else white
-    low, high = values.min(), values.max()
-    found = f"values from {low:g} to {high:g}"
-    if not -0.002 * white <= low <= high <= 1.002 * white:  # less than a grey level is rounding
-        raise Refusal(f"{name or 'an image'} has {found}, where its type runs from 0 to {white}: save it in 8 bits")
-    if white == 65535 and 0 < high < 4096:
-        _warn_of_darkness(name, found)
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-
-
-def _warn_of_darkness(name: str, found: str) -> None:
-    folder = os.path.dirname(os.path.abspath(name))
-    if not name or folder not in _dark_folders:
-        _dark_folders.add(folder)
-        say(
-            f"warning: {name or 'an image'} has {found} of 65535, so it is read as nearly black; if it holds 8 "
-            "or 12 bits, save it in 8 (others in its folder will not be named)"
+    exact = values * (255 / white)
+    levels = exact.round()
+    # The picture is how its pixels differ. Rounding may take a twentieth of that, and no more.
+    contrast = exact - np.median(exact)
+    lost = np.abs(levels - np.median(levels) - contrast).mean() > np.abs(contrast).mean() / 20
+    if lost or 0 < exact.max() < 16 or not 0 <= levels.min() <= levels.max() <= 255:
+        raise Refusal(
+            f"{name} has values from {values.min():g} to {values.max():g}, where 0 is black and {white} is white, "
+            "so most of the picture would be lost: scale it as it should look, and save it in 8 bits"
         )
+    return Image.fromarray(levels.astype(np.uint8))
 
 
-# ---- 5. Loading a split ----------------------------------------------------------------------------
+def _on_white(image: Image.Image, name: str) -> Image.Image:
+    """Lay an RGBA image on white, unless that hides what it shows: all of it, or a tenth of its outline."""
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    alpha = np.asarray(image)[..., 3]
+    shape = alpha >= alpha.max() / 2
+    outline = shape & ~(np.roll(shape, 1, (0, 1)) & np.roll(shape, -1, (0, 1)))
+    is_white = np.asarray(flat).min(axis=2) > 244
+    # Rounded corners are no shape, and a thin white fringe is no loss.
+    in_part = shape.mean() < 0.9 and is_white[shape].mean() > 0.05 and is_white[outline].mean() > 0.1
+    if in_part or (is_white.all() and alpha.min() < 255):
+        raise Refusal(f"{name} is white on transparency, which is laid on white: save it with a background")
+    return flat
+
+
+# ---- 5. From a folder to splits --------------------------------------------------------------------
+# Whatever can say where images belong is a source: the folders, and each list or table (section 6). A
+# source gives rows, and one rule joins them. All sources must agree, and every image that none of
+# them names is counted. Where they give no split, we draw one.
 
 DATA_DIR = "~/.cache/hct_dcap"  # where named data sets are kept
 ALIASES = {
@@ -643,12 +557,12 @@ ALIASES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing", "novel"), "test"),
 }
-_TABLES = (".csv", ".tsv")
-LISTS = (*_TABLES, ".txt")
 PICKLED = (".pkl", ".pickle", ".npz")
-_CODE = (".py", ".pyc", ".sh", ".bat", ".ipynb", ".m", ".log")  # `train.py` names no split
+_IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+_UNDECODABLE = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+_TABLES = (".csv", ".tsv")
+_LISTS = (*_TABLES, ".txt", ".json")
 
-_Pairs = list[tuple[str, str]]  # of a file and its class
 _Classes = dict[str, list[str]]  # by split
 
 
@@ -662,326 +576,200 @@ def load_split(
     """The "train", "val" or "test" classes, or "all", of "demo", "cifar-fs", "fc100", or a path.
 
     Class folders lie `class_depth` folders deep. If they come with no split they get a seeded one,
-    or the one that a run has `recorded`.
+    or the one that a run has `recorded` for these classes.
     """
-    if name not in (*SPLITS, "all"):
-        raise Refusal(f"the split is train, val, test or all, not {name!r}")
-    if source == "demo":
-        return draw_demo(name)
+    return load_splits(source, [name], data_dir, recorded, class_depth)[0][name]
+
+
+def load_splits(
+    source: str | Path, names: Sequence[str], data_dir: str | Path, recorded: _Classes | None, class_depth: int
+) -> tuple[dict[str, Split], _Classes]:
+    """As `load_split`, for several `names` at once; and the classes of every split."""
+    if not {*names} <= {*SPLITS, "all"}:
+        raise Refusal(f"the split is train, val, test or all, not {' '.join(names)}")
     path = locate(source, data_dir)
-    if not path.exists():
-        raise Refusal(f"{source} is not demo, cifar-fs or fc100, and there is no such file or folder")
-    if path.is_file() and key(path.suffix) in PICKLED:
-        raise needs_converting(path.parent)
-    if path.is_file() and not re.search(r"\.(tar|tgz|gz)$", key(path.name)):
+    if source == "demo":
+        splits = {name: draw_demo(name) for name in {*names, *SPLITS}}
+    elif not path.exists():
+        raise Refusal(f"{source} is not demo, cifar-fs or fc100, and there is no such file or folder: check --data")
+    elif (path / "meta").is_file() or key(path.suffix) in (".tar", ".tgz", ".gz"):
+        splits = read_cifar(path, "fc100" if source == "fc100" else "cifar-fs", {*names, *SPLITS})
+    elif path.is_file():
         raise Refusal(f"{path} is a file: give the folder that holds the data, unpacked")
-    if path.is_file() or (path / "meta").is_file():
-        return read_cifar(path, "fc100" if source == "fc100" else "cifar-fs", name)
-    return read_folder(path, name, recorded, class_depth)
-
-
-def read_folder(root: Path, name: str, recorded: _Classes | None, class_depth: int = 1) -> Split:
-    """Recognise how `root` is laid out, and read its split `name`."""
-    folders = subfolders(root)
-    files = [path for path in children(root) if path.is_file()]
-    for folder in [folder for folder in folders if key(folder) in ("split", "splits")]:
-        inside = [path for path in sorted(folders[folder].rglob("*")) if path.is_file() and _split_of(path)]
-        if any(_kind(str(path)) != "image" for path in inside):  # otherwise it is a class of that name
-            files += inside
-            del folders[folder]
-    lists = [path for path in files if _split_of(path) and key(path.suffix) not in _CODE]
-    lists = [path for path in lists if _kind(str(path)) != "image"]
-
-    # An archive often unpacks into one folder, and class folders often lie in one such as data/.
-    only = next(iter(folders.values())) if len(folders) == 1 else None
-    has_tables = any(key(path.suffix) in _TABLES for path in lists)
-
-    # train/<class>/*. CIFAR has a class called "train" too, but that one holds no folders.
-    split_folders = _split_folders(folders)
-    if only and lists and not has_tables and not split_folders:
-        split_folders = _split_folders(subfolders(only))
-    if split_folders:
-        inner = {split: _class_folders(path, class_depth) for split, path in split_folders.items()}
-        classes = {split: list(its_classes) for split, its_classes in inner.items()}
-        check_disjoint(classes, name, root)
-        _cross_check(lists, classes, "the split folders")
-        return _from_class_folders(
-            {label: path for each in inner.values() for label, path in each.items()}, classes, name, "split folders"
-        )
-
-    has_pickles = any(key(path.suffix) in PICKLED for path in files)
-    if has_pickles and len(folders) < 2 and not any(key(path.suffix) in (*LISTS, ".json") for path in lists):
-        raise needs_converting(root)
-
-    if only and not lists and subfolders(only):
-        _mention_near_misses(files)
-        return read_folder(only, name, recorded, class_depth)
-    images = next((path for folder, path in folders.items() if key(folder) in ("images", "data")), root)
-    if lists:
-        return _read_listed(root, lists, images, only, folders, name, recorded, class_depth)
-
-    if len(folders) < 2:
-        return _read_one_table(root, files, images, name, recorded)
-    _mention_near_misses(files)
-    classes_here = _class_folders(root, class_depth, folders)
-    return _read_drawn(root, classes_here, name, recorded)
-
-
-def _split_folders(folders: dict[str, Path]) -> dict[str, Path]:
-    return by_split(path for path in folders.values() if _split_of(path) and subfolders(path))
-
-
-def _read_drawn(root: Path, folders: dict[str, Path], name: str, recorded: _Classes | None) -> Split:
-    """One split of class folders, by our own draw or a run's record of it."""
-    if name == "all":
-        return _from_class_folders(folders, {name: list(folders)}, name, "class folders")
-    classes = _draw(root, list(folders), name, recorded)
-    split = _from_class_folders(folders, classes, name, "class folders, split by seed")
-    return replace(split, drawn_from=len(folders))
-
-
-def _draw(root: Path, available: list[str], name: str, recorded: _Classes | None) -> _Classes:
-    classes = recorded or seeded_split(available)
-    check_disjoint(classes, name, root)
-    missing = set(classes[name]) - set(available)
-    if missing:
-        raise Refusal(f"{root} no longer has the run's {name} class {min(missing)}")
-    return classes
-
-
-def _read_listed(
-    root: Path,
-    lists: list[Path],
-    images: Path,
-    only: Path | None,
-    folders: dict[str, Path],
-    name: str,
-    recorded: _Classes | None,
-    depth: int,
-) -> Split:
-    """One split, as the files `lists` define it. They name either images or class folders."""
-
-    def class_folders() -> dict[str, Path]:
-        holder = only or (images if images != root and subfolders(images) else None)
-        return _class_folders(holder, depth) if holder else _class_folders(root, depth, folders)
-
-    def is_on_record() -> bool:
-        return bool(recorded and recorded.get(name) and set(recorded[name]) <= class_folders().keys())
-
-    # The first kind of file decides, and the others must not contradict it.
-    kinds = (_TABLES, (".txt",), (".json",))
-    by_kind = [by_split(path for path in lists if key(path.suffix) in kind) for kind in kinds]
-    chosen = next((paths for paths in by_kind if paths), None)
-    if chosen is None:
-        problem = f"{lists[0]} is named after a split, but is no CSV, text or JSON file"
-        if not is_on_record():
-            raise Refusal(f"{problem}: save it as one, or move it away")
-        say(f"warning: {problem}; the run keeps the split that it recorded")
-        return _read_drawn(root, class_folders(), name, recorded)
-
-    first = next(iter(chosen.values()))
-    rows = {split: _image_rows(path) for split, path in chosen.items()}
-    if any(rows.values()) or key(first.suffix) in _TABLES:
-        classes, split = _from_rows(chosen, rows, name, images)
     else:
-        known = class_folders()
-        classes = read_class_lists(chosen, known)
-        check_disjoint(classes, name, root)
-        split = _from_class_folders(known, classes, name, "class folders with split lists")
-    _cross_check([path for path in lists if path not in chosen.values()], classes, str(first))
-
-    if recorded and name in recorded and set(recorded[name]) != set(split.classes) and is_on_record():
-        say(f"warning: {chosen[name]} has other {name} classes than the run recorded; the run keeps its own")
-        return _read_drawn(root, class_folders(), name, recorded)
-    return split
+        return _read_folder(path, names, recorded or {}, class_depth)
+    return {name: splits[name] for name in names}, {name: splits[name].classes for name in SPLITS}
 
 
-def _read_one_table(root: Path, files: list[Path], images: Path, name: str, recorded: _Classes | None) -> Split:
-    """One split of a flat folder of images, with one table of all their labels."""
-    tables = [path for path in files if key(path.suffix) in _TABLES]
-    if len(tables) > 1:
-        tables = [path for path in tables if _has_header(path)]
-    if not tables:
-        raise Refusal(f"{root} holds no class folders, split folders or table of labels (see docs/data.md)")
-    if len(tables) > 1:
-        raise Refusal(f"both {tables[0]} and {tables[1]} could hold the labels: keep one")
+def _read_folder(root: Path, names: Sequence[str], recorded: _Classes, depth: int) -> tuple[dict[str, Split], _Classes]:
+    found = _Found(root)
+    top = _top_folder(found)
 
-    rows: dict[str, _Pairs] = defaultdict(list)
-    for file, label, split_name in _read_table(tables[0]):
-        rows[split_name].append((file, label))
-    if not rows:
-        raise Refusal(f"{tables[0]} has a header, but no rows")
-    if rows.keys() != {""}:  # it has a column of splits
-        unknown = rows.keys() - ALIASES.keys()
-        if unknown:
-            raise Refusal(f"{tables[0]} names the split {min(unknown)!r}, which is not train, val or test")
-        by_name = {split: [row for alias in rows if ALIASES[alias] == split for row in rows[alias]] for split in SPLITS}
-        return _from_rows(dict.fromkeys(SPLITS, tables[0]), by_name, name, images)[1]
+    # Lists lie on the way to the top folder, or in a folder called split or splits.
+    beside = [path for path in found.others if top.is_relative_to(path.parent) or _holds_lists(path.relative_to(root))]
+    lists = [path for path in beside if key(path.suffix) in _LISTS and (_split_of(path.stem) or _header_of(path))]
+    unread = [path for path in beside if path not in lists]
+    in_folders = _folder_rows(found, top, depth, _split_folders(found, top), strict=not lists)
+    sources = _list_rows(lists, found, in_folders, names)
 
-    everything = _from_rows({"all": tables[0]}, {"all": rows[""]}, "all", images)[1]
-    if name == "all":
-        return everything
-    wanted = set(_draw(root, everything.classes, name, recorded)[name])
-    labels = [everything.classes[label] for label in everything.labels]
-    pairs = [pair for pair in zip(everything.paths.tolist(), labels, strict=True) if pair[1] in wanted]
-    return replace(from_pairs(pairs, "one table, split by seed"), drawn_from=len(everything.classes))
+    # Beside lists, folders may be mere storage. They have a say if they are splits, or have the lists' class names.
+    listed = {row.file for rows in sources.values() for row in rows}
+    labels = {row.label for rows in sources.values() for row in rows}
+    in_folders = [row for row in in_folders if row.split or not listed or (row.file in listed and row.label in labels)]
+    label_of, classes = _agree({"the folders": in_folders, **sources}, found)
+    if not label_of:
+        for path in unread:
+            if key(path.suffix) in PICKLED:
+                raise Refusal(f'{path} is pickled data; convert it once: python -m tools.convert "{path.parent}" OUT')
+        raise Refusal(f"{root} holds no class folders, or table with a header such as filename,label and rows")
 
+    usable = set().union(*classes.values()) or set(label_of.values())
+    is_drawn = not classes
+    classes = classes or _draw(usable, recorded, [] if "all" in names else unread)
+    classes = {name: sorted(classes.get(name, []), key=lambda label: (key(label), label)) for name in SPLITS}
+    notes = found.account([file for file, label in label_of.items() if label in usable], lists)
 
-def _cross_check(lists: list[Path], classes: _Classes, authority: str) -> None:
-    """Refuse if a file that is named after a split puts a class elsewhere than `authority` does."""
-    home = {key(label): split for split, labels in classes.items() for label in labels}
-    for path in lists:
-        named: set[str] = set()
-        if key(path.suffix) in (*LISTS, ".json"):
-            with contextlib.suppress(Refusal):
-                rows = _by_folder(_image_rows(path))
-                named = {key(label) for _, label in rows} or {key(line).strip(',;"') for line in _class_lines(path)}
-        known = sorted(named & home.keys())
-        if not known:
-            say(f"warning: {path} is not used: the split is that of {authority}")
-        for label in known:
-            if home[label] != _split_of(path):
-                raise Refusal(f"{path} lists {label}, which is a {home[label]} class in {authority}: remove one")
+    splits = {}
+    for name in names:
+        wanted = usable if name == "all" else set(classes[name])
+        if not wanted:
+            raise Refusal(
+                f"{root} has no {name} classes, of {len(usable)} in all (evaluate.py --split all takes those)"
+            )
+        if wanted - usable:
+            raise Refusal(f"{root} no longer has the run's {name} class {min(wanted - usable)}")
+        split = from_rows(Row(file, label) for file, label in label_of.items() if label in wanted)
+        drawn = f"{len(wanted)} of {len(usable)} classes, by our own draw: this is no published split"
+        splits[name] = replace(split, notes=[drawn, *notes] if is_drawn and name != "all" else notes)
+    return splits, classes
 
 
-def _mention_near_misses(files: list[Path]) -> None:
-    """Warn of files such as `train_list.txt` or `labels.csv`, which may say more than the folders do."""
-    for path in files:
-        words = set(re.split(r"[\W_\d]", key(path.stem)))
-        sounds_like_one = key(path.suffix) in (*LISTS, ".json") and words & {*ALIASES, "split", "splits", "labels"}
-        if sounds_like_one or (key(path.suffix) in _TABLES and _has_header(path)):
-            say(f"warning: {path} is not used: folders give the classes, and only train, val and test files a split")
+def _agree(sources: dict[str, list[Row]], found: _Found) -> tuple[dict[str, str], _Classes]:
+    """Each image's class and each split's classes, if no two rows contradict each other."""
+    label_of: dict[str, str] = {}
+    classes = defaultdict(set)
+    first_label: dict[str, tuple[str, str]] = {}  # by image, with its source; a link to a folder makes no new images
+    first_split: dict[str, tuple[str, str]] = {}  # by class
+    for source, rows in sources.items():
+        for file, label, split in rows:
+            other, theirs = first_label.setdefault(found.images[file], (label, source))
+            if key(other) != key(label):
+                raise Refusal(f"{file} is in two classes: {other} by {theirs}, and {label} by {source}")
+            label = label_of.setdefault(file, label)
+            if split:
+                other, theirs = first_split.setdefault(key(label), (split, source))
+                if other != split:
+                    raise Refusal(f"the class {label} is in both {other}, by {theirs}, and {split}, by {source}")
+                classes[split].add(label)
+    return label_of, {split: list(labels) for split, labels in classes.items()}
 
 
-def by_split(paths: Iterable[Path]) -> dict[str, Path]:
-    """Those of `paths` that are named after a split, as in `Val`, `meta-train` or `novel.csv`."""
-    found: dict[str, Path] = {}
-    for path in paths:
-        name = _split_of(path)
-        if name in found:
-            raise Refusal(f"both {found[name]} and {path} could be the {name} split: keep one")
-        if name:
-            found[name] = path
-    return found
+def _draw(available: set[str], recorded: _Classes, unread: list[Path]) -> _Classes:
+    """Splits for classes that come with none: a run's, if these are mostly its classes, or else a seeded draw."""
+    known = {label for labels in recorded.values() for label in labels}
+    if len(known & available) > len(known) / 2:
+        return recorded
+    for path in unread:
+        may_be_a_list = key(path.suffix) in (*_LISTS, *PICKLED, ".xls", ".xlsx", ".ods", ".yaml", ".yml", ".mat")
+        if may_be_a_list and {*ALIASES, "split", "splits"} & set(re.split(r"[\W_\d]", key(path.stem))):
+            raise Refusal(
+                f"{path} may hold a split, but is no list such as train.txt or val.csv: make it one, or move it"
+            )
+
+    # The benchmarks' shares are 64 : 16 : 20. Sorting by a hash is a shuffle that is the same on every machine.
+    order = sorted(available, key=lambda name: hashlib.sha256(name.encode(errors="surrogateescape")).digest())
+    least = min(5, len(order) // 3)  # enough for 5-way tasks, if possible
+    val = max(round(0.16 * len(order)), least)
+    test = max(round(0.2 * len(order)), least)
+    return {"train": order[val + test :], "val": order[:val], "test": order[val : val + test]}
 
 
-def _split_of(path: Path) -> str | None:
-    return ALIASES.get(re.sub(r"^meta[-_ ]?", "", key(path.stem)))
-
-
-def absolute(path: str | Path) -> str:
-    """A path as a run records it: whole, with `~` and links resolved."""
-    return str(Path(path).expanduser().resolve())
-
-
-def identify(source: str | Path) -> str:
-    """`source` in a form that means the same from any working directory."""
-    return str(source) if source in NAMED else absolute(source)
-
-
-# ---- 6. Folders ------------------------------------------------------------------------------------
-
-KINDS = {  # of files, by suffix
-    **dict.fromkeys(".jpg .jpeg .png .webp .bmp .gif .tif .tiff .ppm .pgm".split(), "image"),
-    **dict.fromkeys(".heic .heif .avif .jxl .jp2 .svg .psd .dng .cr2 .cr3 .nef .arw".split(), "undecodable"),
-}
-
-
-def read_examples(folder: Path, class_depth: int = 1) -> Split:
-    """Labelled examples: a folder for each class, or else loose images, each named after its class."""
-    folders = subfolders(folder)
-    splits = [path for path in folders.values() if _split_of(path)]
-    if len(splits) > 1 and (len(splits) == len(folders) or all(map(subfolders, splits))):
+def read_examples(folder: Path, class_depth: int = 1) -> dict[str, list[str]]:
+    """Each class's files, from a folder for each class, or else loose images, each named after its class."""
+    found = _Found(folder)
+    inner = found.image_folders(folder)
+    splits = [path for path in inner if _split_of(path.name)]
+    if len(splits) > 1 and (splits == inner or all(map(found.image_folders, splits))):
         raise Refusal(f"{folder} holds splits, not classes: give one of them, such as {splits[-1]}")
-    loose = [path for path in children(folder) if path.is_file() and _kind(str(path)) == "image"]
-    if folders:
-        if loose:
-            say(f"warning: {len(loose)} images in {folder} are in no class folder, and are left out")
-        split = from_folders(_class_folders(folder, class_depth))
-    else:
-        pairs = [(file, unicodedata.normalize("NFC", Path(file).stem)) for file in find_images(folder)]
-        split = from_pairs(pairs, "one image a class")
-    if len(split.classes) < 2:
-        raise Refusal(f"{folder} needs a folder or an image for each class, two or more, and has {len(split.classes)}")
-    return split
+    rows = _folder_rows(found, folder, class_depth, [], strict=True)
+    rows = rows or [Row(file, _label(Path(file).stem)) for file in found.images]
+    found.account([row.file for row in rows], [])
+    split = from_rows(rows)
+    return {label: split.paths[split.labels == i].tolist() for i, label in enumerate(split.classes)}
 
 
-def from_folders(folders: dict[str, Path], layout: str = "one folder a class") -> Split:
-    """A split from each class's folder."""
-    return _from_class_folders(folders, {"all": list(folders)}, "all", layout)
+def expand(path: str | Path) -> list[str]:
+    """The images at any depth of a folder. Anything else stays as it is, and fails when it is opened."""
+    if not os.path.isdir(path):
+        return [str(path)]
+    found = _Found(Path(path))
+    found.account(list(found.images), [])
+    return list(found.images) or [str(path)]
 
 
-def _from_class_folders(folders: dict[str, Path], classes: _Classes, name: str, layout: str) -> Split:
-    """The split `name`, given every class's folder, so that no link can bring in another class's images."""
-    real = {label: Path(os.path.realpath(folder)) for label, folder in folders.items()}
-    above = {parent for path in real.values() for parent in path.parents}
-    owner: dict[Path, tuple[str, str]] = {}
-    for split, labels in classes.items():
-        for label in real.keys() & labels:
-            if real[label] in above and folders[label].is_symlink():
-                raise Refusal(f"the class folder {folders[label]} is a link to a folder of other classes: remove it")
-            its_split, other = owner.setdefault(real[label], (split, label))
-            if its_split != split:
-                raise Refusal(f"{folders[label]} and {folders[other]} are one folder, in two splits: remove one")
+class _Found:
+    """All that a person sees under a folder, from one walk."""
 
-    wanted = [label for split in classes if name in (split, "all") for label in classes[split]]
-    pairs: _Pairs = []
-    left_out: dict[str, list[str]] = defaultdict(list)
-    all_classes = set(real.values())
-    for label in wanted:
-        images = _walk(folders[label], left_out, all_classes, above)
-        if not images:
-            _report(left_out)
-            raise Refusal(f"the class folder {folders[label]} holds no images: add some, or remove it")
-        pairs += [(image, label) for image in images]
-    _report(left_out)
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.images: dict[str, str] = {}  # each one's path, and where it really is if a link leads to its folder
+        self.others: list[Path] = []
+        self.folders: dict[Path, list[str]] = {}  # with the images at any depth of each
+        self.notes: list[str] = []
+        self._walk(root, [root.resolve()])
 
-    # Omniglot has a folder for each alphabet, and only inside those one for each class.
-    no_direct_images = all(os.path.dirname(image) != str(folders[label]) for image, label in pairs)
-    if no_direct_images and any(len(subfolders(folders[label])) > 1 for label in wanted):
-        say(f"warning: class folders such as {folders[wanted[0]]} hold only folders; if those are the classes, "
-            "raise --class-depth")  # fmt: skip
-    return from_pairs(pairs, layout)
+    def _walk(self, folder: Path, way: list[Path]) -> list[str]:
+        """`way` has the real place of every folder from the root to this one."""
+        images = self.folders[folder] = []
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            name = entry.name.lower()
+            if name.startswith((".", "~$")) or name in ("__macosx", "thumbs.db", "desktop.ini", "@eadir"):
+                continue
+            # A link that leads up would never end, so it counts among the other files.
+            if entry.is_dir() and not any(place.is_relative_to(Path(entry).resolve()) for place in way):
+                images += self._walk(Path(entry), [*way, Path(entry).resolve()])
+            elif not entry.is_dir() and (name.endswith(_IMAGES) or _opens(entry)):
+                images.append(entry.path)
+                self.images[entry.path] = f"{way[-1]}/{entry.name}"
+            elif "." not in name and not os.path.exists(entry):
+                raise Refusal(
+                    f"{entry.path} is a link that leads nowhere, so a class may be missing: mend or remove it"
+                )
+            else:
+                self.others.append(Path(entry))
+        return images
 
+    def image_folders(self, parent: Path) -> list[Path]:
+        """The folders in `parent` that hold images, at any depth."""
+        return [path for path, images in self.folders.items() if images and path.parent == parent != path]
 
-def _class_folders(parent: Path, depth: int, folders: dict[str, Path] | None = None) -> dict[str, Path]:
-    """The folders `depth` levels below `parent`, by names such as "Greek/alpha"; `folders` is the first level."""
-    for path in children(parent):
-        is_file = re.search(r"\.[a-z]{2,4}$", path.name)
-        if not path.exists() and not is_file:
-            raise Refusal(f"{path} is a link that leads nowhere, so a class would be missing: mend or remove it")
-    folders = subfolders(parent) if folders is None else folders
-    if depth == 1:
-        return folders
-    deeper = {}
-    for name, folder in folders.items():
-        inside = _class_folders(folder, depth - 1)
-        if not inside:
-            raise Refusal(f"{folder} holds no class folders: lower --class-depth")
-        deeper.update({f"{name}/{inner}": path for inner, path in inside.items()})
-    return deeper
-
-
-def subfolders(folder: Path) -> dict[str, Path]:
-    """A folder's folders, by name."""
-    found: dict[str, Path] = {}
-    for path in children(folder):
-        if path.is_dir():
-            name = unicodedata.normalize("NFC", path.name)
-            if name in found:
-                raise Refusal(f"{folder} has two folders called {name}, in different Unicode forms: merge them")
-            found[name] = path
-    return found
+    def account(self, used: list[str], lists: list[Path]) -> list[str]:
+        """Say what is neither `used` nor one of the `lists`. Returns the notes that belong in a result."""
+        unused = sorted(self.images.keys() - used)
+        if unused:
+            self.notes.append(f"{len(unused):,} images are in no class or split, and are left out, such as {unused[0]}")
+        undecodable = [str(path) for path in self.others if key(path.suffix) in _UNDECODABLE]
+        if undecodable:
+            names = ", ".join(undecodable[:5])
+            self.notes.append(
+                f"{len(undecodable):,} images cannot be decoded, and are left out (save as JPEG): {names}"
+            )
+        for note in self.notes:
+            say(f"note: {note}")
+        suffixes = Counter(key(path.suffix) or path.name for path in self.others if path not in lists)
+        if suffixes:
+            counts = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(10))
+            say(f"note: {suffixes.total():,} other files under {self.root} are not read: {counts}")
+        return self.notes
 
 
-def children(folder: Path) -> list[Path]:
-    """What a person sees in a folder, in order."""
-    return sorted(path for path in folder.iterdir() if visible(path.name))
-
-
-def visible(name: str) -> bool:
-    """Is this a file or folder of the user's, and not of their operating system's?"""
-    return not name.startswith((".", "~$")) and key(name) not in ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+def _opens(entry: os.DirEntry[str]) -> bool:
+    """Is a file with no telling suffix an image?"""
+    with contextlib.suppress(Exception):  # a file that only looks like one can raise anything
+        if entry.is_file():  # a pipe would never answer
+            Image.open(entry.path, formats=FORMATS).close()
+            return True
+    return False
 
 
 def key(name: str) -> str:
@@ -989,317 +777,258 @@ def key(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().strip().replace("\\", "/")
 
 
-def expand(paths: Sequence[str | Path] | str | Path) -> list[str]:
-    """`paths` with each folder replaced by its images. One with none stays, and fails when it is opened."""
-    if isinstance(paths, str | Path):
-        paths = [paths]
-    files = []
-    for path in paths:
-        inside = find_images(Path(path)) if os.path.isdir(path) else []
-        files += inside or [str(path)]
-    return files
+def _label(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS stores an accent apart from its letter
 
 
-def find_images(folder: Path) -> list[str]:
-    """The images at any depth of a folder. The user is told of whatever else is there."""
-    left_out: dict[str, list[str]] = defaultdict(list)
-    images = _walk(folder, left_out, set(), set())
-    _report(left_out)
-    return images
+def _split_of(name: str) -> str:
+    """The split that a name such as `Val`, `meta-train` or `novel` means, if any."""
+    return ALIASES.get(re.sub(r"^meta[-_ ]?", "", key(name)), "")
 
 
-def _walk(folder: Path, left_out: dict[str, list[str]], classes: set[Path], above: set[Path]) -> list[str]:
-    """The images under `folder`. No link is followed up from it, into other `classes`, or to what is `above` those."""
-    own = Path(os.path.realpath(folder))
-    images: list[str] = []
-    folders, seen = [str(folder)], {own}
-    for parent in folders:  # which grows as the loop goes
-        for entry in sorted(os.scandir(parent), key=lambda entry: entry.name):
-            if not visible(entry.name):
-                continue
-            if entry.is_symlink():
-                target = Path(os.path.realpath(entry))
-                leads_up = target in own.parents or target in above
-                leads_across = not target.is_relative_to(own) and not classes.isdisjoint([target, *target.parents])
-                if leads_up or leads_across:
-                    left_out["link"].append(entry.path)
-                    continue
-            if not entry.is_dir():
-                kind = _kind(entry.path)
-                (images if kind == "image" else left_out[kind]).append(entry.path)
-            elif Path(os.path.realpath(entry)) not in seen:
-                seen.add(Path(os.path.realpath(entry)))
-                folders.append(entry.path)
-    return images
-
-
-def _report(left_out: dict[str, list[str]]) -> None:
-    """Say what `_walk` has left out."""
-    for kind, what in (
-        ("undecodable", "images cannot be decoded and are left out; save them as JPEG"),
-        ("link", "links lead to a parent folder or to another class, and are not followed"),
-    ):
-        paths = left_out[kind]
-        if paths:
-            say(f"warning: {len(paths)} {what}: {', '.join(paths[:20])}{', ...' if len(paths) > 20 else ''}")
-    suffixes = Counter(os.path.splitext(path)[1].lower() or "with no suffix" for path in left_out["other"])
-    if suffixes:
-        counts = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(10))
-        say(f"note: {suffixes.total():,} files are not images of a known kind, and are left out: {counts}")
-
-
-def _kind(path: str) -> str:
-    return KINDS.get(os.path.splitext(path)[1].lower()) or sniff(path)
-
-
-def sniff(path: str) -> str:
-    """What a file with no telling suffix holds: "image", "undecodable" or "other"."""
-    if not os.path.isfile(path):
-        return "other"
-    with open(path, "rb") as file:
-        start = file.read(12)
-    if re.match(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|BM....\0\0|II\*\0|MM\0\*", start, re.DOTALL):
-        return "image"
-    return "undecodable" if re.match(rb"....ftyp(hei|mif|avif)", start, re.DOTALL) else "other"
-
-
-# ---- 7. Lists --------------------------------------------------------------------------------------
+# ---- 6. The layouts --------------------------------------------------------------------------------
+# docs/data.md shows each. To add one, write a function that gives its rows, and call it in `_list_rows`.
 
 MAX_LINE = 100_000
-FILE_COLUMNS = {"filename", "imagename", "file", "image", "path"}
-CLASS_COLUMNS = {"label", "class", "classname"}
-_SPLIT_COLUMNS = {"split", "set", "subset", "partition"}
+_COLUMNS = (  # what a table's header may call the file, the class and the split
+    {"filename", "imagename", "file", "image", "path"},
+    {"label", "class", "classname"},
+    {"split", "set", "subset", "partition"},
+)
+_NO_LABEL = ("", "NA", "N/A", "#N/A", "NaN", "nan", "None", "null", "NULL", "-1")  # as programs write a missing one
 _IMAGE_LINE = re.compile(  # a path that may hold spaces, and perhaps a label
-    rf"""["']?(.+?(?:{"|".join(map(re.escape, KINDS))}))["']?(?:[\s,;|]+["']?(.*?)["']?[\s,;]*)?""", re.IGNORECASE
+    rf"""["']?(.+?(?:{"|".join(map(re.escape, _IMAGES))}))["']?(?:[\s,;|]+["']?(.*?)["']?[\s,;]*)?""", re.IGNORECASE
 )
 
 
-def _image_rows(path: Path) -> _Pairs:
-    """The (file, class) rows of a split's file, as they are written; none if it lists classes instead."""
-    suffix = key(path.suffix)
-    if suffix == ".json":
-        return _read_json(path)[0]
-    if suffix == ".txt":
-        return _read_path_list(path)
-    return read_csv(path)
+def _top_folder(found: _Found) -> Path:
+    """Where the classes or splits begin. An archive often unpacks into one folder, or keeps them in images/."""
+    top = found.root
+    has_lists = any(_split_of(path.stem) and key(path.suffix) in _LISTS for path in found.others)
+    while True:
+        inner = found.image_folders(top)
+        if has_lists and not _split_folders(found, top):
+            inner = [
+                path for path in inner if key(path.name) in ("images", "data") and found.image_folders(path)
+            ] or inner
+        if len(inner) != 1 or _split_of(inner[0].name):
+            return top
+        top = inner[0]
 
 
-def read_csv(path: Path) -> _Pairs:
-    """A table's (file, class) pairs."""
-    return [(file, label) for file, label, _ in _read_table(path)]
+def _holds_lists(path: Path) -> bool:
+    return any(key(part) in ("split", "splits") for part in path.parts)
 
 
-def _read_table(path: Path) -> list[tuple[str, str, str]]:
-    """Each row's file, class and, if there is such a column, split."""
-    lines = read_lines(path)
-    start, separator, header = _find_header(path, lines)
-    columns = []
-    for names in (FILE_COLUMNS, CLASS_COLUMNS, _SPLIT_COLUMNS):
-        matches = [i for i, cell in enumerate(header) if cell in names]
-        if len(matches) > 1 and names is not _SPLIT_COLUMNS:
-            raise Refusal(f"{path}, line {start}: two columns could be the file or the class")
-        columns.append(matches[0] if matches else MAX_LINE)
+def _split_folders(found: _Found, top: Path) -> list[Path]:
+    """Those of `top`'s folders that are splits. CIFAR has a class called "train" too, but that holds no folders."""
+    inner = found.image_folders(top)
+    splits = [path for path in inner if _split_of(path.name) and found.image_folders(path)]
+    for one, other in itertools.combinations(splits, 2):
+        if _split_of(one.name) == _split_of(other.name):
+            raise Refusal(f"both {one} and {other} could be the {_split_of(one.name)} split: keep one")
+    others = [path for path in inner if not _split_of(path.name)]
+    if splits and len(others) >= len(splits):
+        raise Refusal(f"{splits[0]} could be a split, or a class like {others[0]} beside it: rename or move one")
+    return splits
 
-    rows, widths, overlong = [], set(), []
-    for number, line in enumerate(lines[start:], start + 1):  # one by one, so a stray quote cannot swallow rows
-        if len(line) > MAX_LINE:
-            raise Refusal(f"{path}, line {number} is longer than {MAX_LINE:,} characters")
-        cells = next(csv.reader([line + "\n"], delimiter=separator, skipinitialspace=True))
-        if cells and cells[-1].endswith("\n") and any(later.count('"') % 2 for later in lines[number : number + 50]):
-            raise Refusal(f"{path}, line {number}: a quoted cell runs over several lines; remove its line breaks")
-        cells = [cell.strip() for cell in cells]
-        file, label, split = (cells[i] if i < len(cells) else "" for i in columns)
-        if bool(file) != bool(label):
-            raise Refusal(f"{path}, line {number}: expected a file and its class")
-        if file:
-            rows.append((file, unicodedata.normalize("NFC", label), key(split)))
-            widths.add(len(cells))
-        if any(cells[len(header) :]):
-            overlong.append(number)
 
-    # Extra cells in every row are unnamed columns. In only some, they may be a class name with a comma.
-    if overlong and len(widths) > 1:
-        raise Refusal(f"{path}, line {overlong[0]} has more cells than the header, and the rows differ in length")
-    if overlong:
-        say(f"note: each row of {path} has more cells than its header names; the rest are not read")
+def _folder_rows(found: _Found, top: Path, depth: int, splits: list[Path], strict: bool) -> list[Row]:
+    """<class>/*, under `top` or each of its `splits`. If `strict`, nothing else says what the classes are."""
+    rows = []
+    for holder in splits or [top]:
+        split = _split_of(holder.name) if splits else ""
+        below = {path: path.relative_to(holder) for path in found.folders if path.is_relative_to(holder)}
+        for path, name in below.items():
+            if len(name.parts) == depth:  # at depth 2, a class is called "Greek/alpha"
+                rows += [Row(file, _label(name.as_posix()), split) for file in found.folders[path]]
+            if not (strict or splits) or not 0 < len(name.parts) <= depth or _holds_lists(name):
+                continue
+            if not found.folders[path]:
+                raise Refusal(f"the class folder {path} holds no images that can be decoded: add some, or remove it")
+            if len(name.parts) < depth and not found.image_folders(path):
+                raise Refusal(f"{path} holds no class folders: lower --class-depth")
+
+    # Omniglot has a folder for each alphabet, and only inside those one for each class.
+    are_deeper = all(not key(os.path.dirname(row.file)).endswith(key(row.label)) for row in rows)
+    if strict and are_deeper and len({os.path.dirname(row.file) for row in rows}) > len({row.label for row in rows}):
+        found.notes.append("the class folders hold only folders; if those are the classes, raise --class-depth")
     return rows
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header's line number and cells. Wherever it stands, it gives away the separator."""
-    for (number, line), separator in itertools.product(enumerate(lines[:50], 1), ",;\t|"):
-        header = [re.sub(r"[\W_]", "", key(cell)) for cell in line.split(separator)]
-        if FILE_COLUMNS.intersection(header) and CLASS_COLUMNS.intersection(header):
-            return number, separator, header
-    raise Refusal(f"{path} has no header that names the columns, such as filename,label")
-
-
-def _has_header(path: Path) -> bool:
-    try:
-        return bool(_find_header(path, read_lines(path)))
-    except Refusal:
-        return False
-
-
-def _read_path_list(path: Path) -> _Pairs:
-    """Lines of `path label`. A line with no label takes its folder's name."""
-    rows: _Pairs = []
-    for number, line in enumerate(read_lines(path), 1):
-        if len(line) > MAX_LINE:
-            raise Refusal(f"{path}, line {number} is longer than {MAX_LINE:,} characters")
-        match = _IMAGE_LINE.fullmatch(line.strip())
-        label = match and (match[2] or _folder_of(match[1]))
-        if match and label:
-            rows.append((match[1], unicodedata.normalize("NFC", label)))
-        elif match or (rows and line.strip(",;\t ")):  # what stands above the first row is a title
-            raise Refusal(f"{path}, line {number}: expected an image file and its class")
-    return rows
-
-
-def _read_json(path: Path) -> tuple[_Pairs, list[str]]:
-    """A JSON file's (file, class) rows, or else its classes' folders."""
-    try:
-        content = json.loads("\n".join(read_lines(path)))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise Refusal(f"{path} is not valid JSON ({error})") from None
-    with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
-        if isinstance(content, list):
-            return [], [name.strip() for name in content]
-        if "image_names" in content:  # as CloserLookFewShot writes it; its `label_names` are not always in order
-            pairs = zip(content["image_names"], content["image_labels"], strict=True)
-            rows = _by_folder([(file.strip(), str(label)) for file, label in pairs])
-            if "label_names" in content and all(label.isdigit() for _, label in rows):
-                rows = [(file, str(content["label_names"][int(label)])) for file, label in rows]
-            return rows, []
-        folders = content.get("class_roots") or content["class_names"]  # as easy-few-shot-learning writes it
-        return [], [folder.strip() for folder in folders]
-    raise Refusal(f"{path} has no list of class_names or class_roots, nor image_names with their image_labels")
-
-
-def _by_folder(rows: _Pairs) -> _Pairs:
-    """Name numbered classes after their folders, if each has its own: the numbers may restart in each split."""
-    found = {(label, _folder_of(file)) for file, label in rows}
-    labels = {label for label, _ in found}
-    folders = {folder for _, folder in found}
-    if all(label.isdigit() for label in labels) and len(found) == len(labels) == len(folders) and all(folders):
-        return [(file, _folder_of(file)) for file, _ in rows]
-    return rows
-
-
-def _folder_of(file: str) -> str:
-    parts = unicodedata.normalize("NFC", file).replace("\\", "/").split("/")
-    return parts[-2] if len(parts) > 1 and parts[-2] != "." else ""
-
-
-def from_csv(tables: dict[str, Path], split: str, folder: Path) -> Split:
-    """One split from CSVs of the images under `folder`."""
-    return _from_rows(tables, {name: read_csv(path) for name, path in tables.items()}, split, folder)[1]
-
-
-def _from_rows(lists: dict[str, Path], rows: dict[str, _Pairs], name: str, folder: Path) -> tuple[_Classes, Split]:
-    """Every split's classes, and the split `name`, with each row's file found under `folder`."""
-    suffix = key(next(iter(lists.values())).suffix)
-    if suffix == ".txt":
-        rows = {split: _by_folder(pairs) for split, pairs in rows.items()}
-    classes = {split: list(dict.fromkeys(label for _, label in pairs)) for split, pairs in rows.items()}
-    check_disjoint(classes, name, folder)
-
-    # "Cat" joins "cat": the commonest spelling names the class.
-    counts = Counter(label for pairs in rows.values() for _, label in pairs)
-    spelling = {key(label): label for label in sorted(counts, key=lambda label: (counts[label], label))}
-
-    # All splits' rows are looked up, to be sure that no image is in two.
-    index = _Index(folder)
-    owner: dict[str, tuple[str, str]] = {}
-    pairs = []
-    for split, its_rows in rows.items():
-        for file, label in its_rows:
-            label = spelling[key(label)]
-            matches = index.find(file, label)
+def _list_rows(lists: list[Path], found: _Found, in_folders: list[Row], names: Sequence[str]) -> dict[str, list[Row]]:
+    """Each list's rows, with the files that they mean. Only the splits `names` need have all of theirs."""
+    sources, of_classes = {}, {}
+    index = _index(found) if lists else {}
+    for path in lists:
+        rows, of_classes[path] = {".txt": _read_text, ".json": _read_json}.get(key(path.suffix), _read_table)(path)
+        sources[str(path)] = resolved = list[Row]()
+        for file, label, split in rows:
+            # A path may be another machine's, so only its end counts. The last name alone will do
+            # only if the list has no more, or if there are no class folders.
+            parts = key(file).split("/")
+            shortest = 2 if in_folders and len(parts) > 1 else 1
+            ends = ["/".join(parts[start:]) for start in range(len(parts) - shortest + 1)]
+            ends = [key(f"{label}/{file}"), key(f"{path.stem}/{file}"), *ends]
+            matches = next((index[end] for end in ends if end in index), [])
             if len(matches) == 1:
-                other_split, other_label = owner.setdefault(matches[0], (split, label))
-                if (other_split, other_label) != (split, label):
-                    what = "classes" if other_split == split else "splits"
-                    raise Refusal(f"{lists[split]} puts {file} in two {what}: as {label} and as {other_label}")
-            if name in (split, "all"):
-                if len(matches) != 1:
-                    raise Refusal(
-                        f"{lists[split]} lists {file}, but {len(matches)} images under {folder} have that name"
-                    )
-                pairs.append((matches[0], label))
-    return classes, from_pairs(pairs, {".txt": "lists of images", ".json": "JSON"}.get(suffix, "CSV"))
+                resolved.append(Row(matches[0], _label(label), split))
+            elif not split or split in names or "all" in names:
+                raise Refusal(f"{path} lists {file}, but {len(matches)} images under {found.root} have that name")
+
+    # A label that no folder confirms may be a gap in the list, or another's misspelling.
+    spelling: dict[str, str] = {}
+    folders = {row.label for row in in_folders}
+    for source, file, label in ((source, *row[:2]) for source, rows in sources.items() for row in rows):
+        other = spelling.setdefault(key(label), label)
+        if label in _NO_LABEL and label not in folders:
+            raise Refusal(f"{source} has no label for {file} ({label!r}): give it one, or remove the row")
+        if other != label and not {other, label} <= folders:
+            raise Refusal(f"{source} has the labels {other} and {label}, which differ only in letter case: rename one")
+
+    for path, classes in _listed_classes(of_classes, folders).items():
+        sources[str(path)] += [row._replace(split=_split_of(path.stem)) for row in in_folders if row.label in classes]
+    return sources
 
 
-class _Index:
-    """Finds the images that a list names. Its paths may be another machine's, so only their ends count."""
-
-    def __init__(self, folder: Path) -> None:
-        self.by_end: dict[str, list[str]] = defaultdict(list)
-        self.by_path: dict[str, list[str]] = defaultdict(list)  # from `folder`
-        for image in find_images(folder):
-            parts = key(image).split("/")
-            ends = {"/".join(parts[-depth:]) for depth in (1, 2, 3)}
-            for end in ends | {os.path.splitext(end)[0] for end in ends}:  # the suffix may be left out
-                self.by_end[end].append(image)
-            self.by_path[key(os.path.relpath(image, folder))].append(image)
-
-    def find(self, file: str, label: str) -> list[str]:
-        parts = key(file).split("/")
-        matches = self.by_end.get(key(f"{label}/{file}")) or self.by_end.get("/".join(parts[-3:]), [])
-        if len(matches) == 1:
-            return matches
-        for start in range(len(parts)):  # the longest end that is a whole path here
-            whole = self.by_path.get("/".join(parts[start:]))
-            if whole:
-                return whole
-        return matches
+def _index(found: _Found) -> dict[str, list[str]]:
+    """The images by every end of their paths, with the suffix and without."""
+    index = defaultdict(list)
+    for file in found.images:
+        parts = key(file).split("/")[max(len(found.root.parts) - 1, 0) :]
+        for start in range(len(parts)):
+            end = "/".join(parts[start:])
+            for name in {end, os.path.splitext(end)[0]}:
+                index[name].append(file)
+    return index
 
 
-def read_class_lists(lists: dict[str, Path], folders: dict[str, Path]) -> _Classes:
-    """Each split's classes, from text or JSON files that name their folders."""
-    by_key = {key(name): name for name in folders}
+def _listed_classes(lists: dict[Path, list[str]], folders: set[str]) -> dict[Path, set[str]]:
+    """The class `folders` that each list's lines name, one a line or several."""
+    by_name = {key(name): name for name in folders} | {name: name for name in folders}
+    depth = 1 + max((name.count("/") for name in folders), default=0)
 
     def find(cell: str) -> str | None:
-        return cell if cell in folders else by_key.get(key(cell))
+        cell = cell.strip(',;\t" ').replace("\\", "/").rstrip("/")
+        end = "/".join(cell.split("/")[-depth:])  # a path may start anywhere
+        return by_name.get(_label(end)) or by_name.get(key(end))
 
-    classes: _Classes = {name: [] for name in lists}
+    classes: dict[Path, set[str]] = {path: set() for path in lists}
     unknown = []  # with whether it stands above every class, as a title would
-    for name, path in lists.items():
-        for line in _class_lines(path, depth=1 + max((folder.count("/") for folder in folders), default=0)):
-            whole = unicodedata.normalize("NFKC", line).strip(',;\t" ')
-            cells = [whole] if find(whole) else [cell.strip('" ') for cell in re.split("[,;\t]", whole)]
-            for cell in filter(None, cells):
-                found = find(cell)
-                if found:
-                    classes[name].append(found)
-                else:
-                    may_be_title = not classes[name] and key(path.suffix) != ".json"
+    for path, lines in lists.items():
+        for line in lines:
+            for cell in [line] if find(line) else re.split("[,;\t]", line):
+                name = find(cell)
+                if name:
+                    classes[path].add(name)
+                elif cell.strip('" '):
+                    may_be_title = not classes[path] and key(path.suffix) != ".json"
                     unknown.append((may_be_title, f"{path} lists {cell!r}, but no class folder has that name"))
 
     # A title cannot be a misspelt class if every folder is accounted for.
-    complete = set(folders) == {label for labels in classes.values() for label in labels}
     for may_be_title, message in sorted(unknown):
-        if not (may_be_title and complete):
+        if not may_be_title or folders != set().union(*classes.values()):
             raise Refusal(message)
     return classes
 
 
-def _class_lines(path: Path, depth: int = 1) -> list[str]:
-    if key(path.suffix) != ".json":
-        return read_lines(path)
-    # These paths start from wherever their author ran, so only their ends count.
-    return ["/".join(re.split(r"[\\/]+", folder.rstrip("\\/"))[-depth:]) for folder in _read_json(path)[1]]
+# Each of the next three reads one list: its rows as they are written, or else its lines of class names.
 
 
-def read_lines(path: Path) -> list[str]:
-    """A text file's lines, with or without a byte-order mark."""
+def _read_table(path: Path) -> tuple[list[Row], list[str]]:
+    """A CSV file with a column for the file, one for the class, and perhaps one for the split."""
+    start, separator, header = _header_of(path) or (0, "", [])
+    columns = [[i for i, cell in enumerate(header) if cell in names] for names in _COLUMNS]
+    if not header or max(map(len, columns)) > 1:
+        raise Refusal(f"{path} needs a header that names each column once, such as filename,label")
+
+    rows, widths = [], set()
+    own = _split_of(path.stem)
+    for number, line in enumerate(_read_lines(path)[start:], start + 1):
+        cells = _cells(line, separator)
+        file, label, split = (cells[i[0]].strip() if i and i[0] < len(cells) else "" for i in columns)
+        if line.count('"') % 2:
+            raise Refusal(f"{path}, line {number}: a quoted cell runs over several lines, or a quote is stray")
+        if bool(file) != bool(label):
+            raise Refusal(f"{path}, line {number}: expected a file and its label")
+        if file and columns[2] and _split_of(split) not in ([own] if own else SPLITS):
+            raise Refusal(f"{path}, line {number}: the split is {split!r}, and not {own or 'train, val or test'}")
+        if file:
+            rows.append(Row(file, label, own or _split_of(split)))
+            widths.add(len(cells))
+        # Extra cells in every row are unnamed columns. In only some, they may be a class name with a comma.
+        if len(widths) > 1 and max(widths) > len(header):
+            raise Refusal(f"{path}, line {number}: the rows differ in length, and some have more cells than the header")
+    return rows, []
+
+
+def _header_of(path: Path) -> tuple[int, str, list[str]] | None:
+    """A table's header: its line number, its separator and its cells. A title may stand above it."""
+    lines = _read_lines(path)[:50] if key(path.suffix) in _TABLES else []
+    for (number, line), separator in itertools.product(enumerate(lines, 1), ",;\t|"):
+        header = [re.sub(r"[\W_]", "", key(cell)) for cell in _cells(line, separator)]
+        if _COLUMNS[0].intersection(header) and _COLUMNS[1].intersection(header):
+            return number, separator, header
+    return None
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def _read_text(path: Path) -> tuple[list[Row], list[str]]:
+    """Lines of `path label`, where a line with no label takes its folder's name; or lines of class names."""
+    pairs: list[tuple[str, str]] = []
+    lines = _read_lines(path)
+    for number, line in enumerate(lines, 1):
+        match = _IMAGE_LINE.fullmatch(line.strip())
+        if match:
+            pairs.append((match[1], match[2] or _folder_of(match[1])))
+        elif pairs and line.strip(",;\t "):  # what stands above the first row is a title
+            raise Refusal(f"{path}, line {number}: expected an image file and its class")
+    return _named_rows(pairs, path), [] if pairs else lines
+
+
+def _read_json(path: Path) -> tuple[list[Row], list[str]]:
+    """Images as CloserLookFewShot lists them, or classes as easy-few-shot-learning does, or a plain list."""
     try:
-        return path.read_text(encoding="utf-8-sig").splitlines()
+        content = json.loads(path.read_bytes())
+        if isinstance(content, dict) and "image_names" in content:
+            pairs = zip(content["image_names"], content["image_labels"], strict=True)
+            rows = _named_rows([(file.strip(), str(label)) for file, label in pairs], path)
+            if "label_names" in content and all(row.label.isdigit() for row in rows):
+                rows = [row._replace(label=str(content["label_names"][int(row.label)])) for row in rows]
+            return rows, []
+        classes = content if isinstance(content, list) else content.get("class_roots") or content["class_names"]
+        return [], [name.strip() for name in classes]
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
+        raise Refusal(f"{path} is no JSON with class_names, class_roots, or image_names and image_labels") from None
+
+
+def _named_rows(pairs: list[tuple[str, str]], path: Path) -> list[Row]:
+    """Name numbered classes after their folders, if each has its own: the numbers may restart in each split."""
+    both = {(label, _folder_of(file)) for file, label in pairs}
+    labels, folders = {label for label, _ in both}, {folder for _, folder in both}
+    rename = all(label.isdigit() for label in labels) and len(both) == len(labels) == len(folders) and all(folders)
+    return [Row(file, _folder_of(file) if rename else label, _split_of(path.stem)) for file, label in pairs]
+
+
+def _folder_of(file: str) -> str:
+    return Path(file.replace("\\", "/")).parent.name
+
+
+def _read_lines(path: Path) -> list[str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise Refusal(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_LINE:
+            raise Refusal(f"{path}, line {number} is longer than {MAX_LINE:,} characters")
+    return lines
 
 
-# ---- 8. CIFAR-100 ----------------------------------------------------------------------------------
+# ---- 7. CIFAR-100 ----------------------------------------------------------------------------------
 
 CIFAR_URL = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
 CIFAR_MD5 = "eb9058c3a382ffc7106e4002c42a8d85"
@@ -1321,14 +1050,14 @@ CIFAR_CLASSES = {
 NAMED = ("demo", *CIFAR_CLASSES)  # the sources that are no path
 
 
-def read_cifar(path: Path, benchmark: str, name: str) -> Split:
-    """One split of CIFAR-FS or FC100, from CIFAR-100's archive (read as a stream) or its folder."""
+def read_cifar(path: Path, benchmark: str, splits: Iterable[str]) -> dict[str, Split]:
+    """Splits of CIFAR-FS or FC100, from CIFAR-100's archive (read as a stream) or its folder."""
     wanted = ("train", "test", "meta")
     parts = {}
     try:
         if path.is_dir():
             for part in wanted:
-                parts[part] = unpickle(io.BytesIO((path / part).read_bytes()), path / part)
+                parts[part] = unpickle(io.BytesIO((path / part).read_bytes()), path)
         else:
             with tarfile.open(path, "r|*") as archive:
                 for member in archive:
@@ -1345,8 +1074,9 @@ def read_cifar(path: Path, benchmark: str, name: str) -> Split:
         ) from None
     val = np.isin(names, CIFAR_CLASSES[benchmark]["val"].split())
     test = np.isin(names, CIFAR_CLASSES[benchmark]["test"].split())
-    chosen = {"train": ~(val | test), "val": val, "test": test, "all": np.ones_like(val)}[name]
-    return from_arrays(images[chosen].transpose(0, 2, 3, 1), names[chosen], f"{benchmark} from CIFAR-100")
+    chosen = {"train": ~(val | test), "val": val, "test": test, "all": np.ones_like(val)}
+    images = images.transpose(0, 2, 3, 1)
+    return {name: from_arrays(images[chosen[name]], names[chosen[name]]) for name in splits}
 
 
 def locate(source: str | Path, data_dir: str | Path = DATA_DIR) -> Path:
@@ -1366,15 +1096,11 @@ def download(url: str, md5: str, target: Path, timeout: float = 30) -> None:
     """Fetch `url`. The file appears at `target` whole and checked, or not at all."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{os.getpid()}")
-    digest = hashlib.md5(usedforsecurity=False)
     say(f"downloading {url} to {target}")
     try:
         with urllib.request.urlopen(url, timeout=timeout) as response, partial.open("wb") as file:
-            blocks = math.ceil(int(response.headers.get("Content-Length", 0)) / 2**16)
-            for block in progress(iter(lambda: response.read(2**16), b""), blocks, "downloading"):
-                file.write(block)
-                digest.update(block)
-        if digest.hexdigest() != md5:
+            shutil.copyfileobj(response, file)
+        if hashlib.md5(partial.read_bytes(), usedforsecurity=False).hexdigest() != md5:
             raise OSError("its checksum is wrong")
         partial.replace(target)
     except (OSError, http.client.HTTPException) as error:
@@ -1383,7 +1109,7 @@ def download(url: str, md5: str, target: Path, timeout: float = 30) -> None:
         partial.unlink(missing_ok=True)
 
 
-class ArrayUnpickler(pickle.Unpickler):
+class _ArrayUnpickler(pickle.Unpickler):
     """A pickle may name any function to call. This one finds only those that rebuild NumPy arrays."""
 
     ALLOWED = re.compile(
@@ -1400,25 +1126,20 @@ class ArrayUnpickler(pickle.Unpickler):
 def unpickle(file: IO[bytes], name: object) -> Any:
     """Read a pickle of plain data and arrays, also one that Python 2 wrote."""
     try:
-        return ArrayUnpickler(file, encoding="latin1").load()
+        return _ArrayUnpickler(file, encoding="latin1").load()
     except Exception as error:  # a damaged pickle can raise anything
         raise Refusal(f"{name} is cut off, or is no pickle of arrays ({error}): fetch it again") from None
 
 
-def needs_converting(source: Path) -> ValueError:
-    """The refusal of a pickled benchmark, with the command that makes it readable."""
-    tools = f"{__package__}.tools" if __package__ else "tools"
-    return Refusal(f'{source} is pickled data; convert it once: python -m {tools}.convert "{source}" OUT')
+# ---- 8. The demo set -------------------------------------------------------------------------------
 
 
-# ---- 9. The demo set -------------------------------------------------------------------------------
-
-
-def draw_demo(name: str, size: int = 32, per_class: int = 60) -> Split:
+def draw_demo(name: str) -> Split:
     """A class is a shape, a colour and a pattern. Place, size, tint and the background are noise.
 
     The splits hold different combinations, so what is learnt of the three carries over to new classes.
     """
+    size, per_class = 32, 60
     colours = {"red": (1, 0, 0), "yellow": (1, 1, 0), "green": (0, 1, 0), "cyan": (0, 1, 1), "blue": (0, 0, 1)}
     kinds = list(itertools.product(colours, ("plain", "barred", "striped", "checked"), ("disc", "cross", "ring")))
     order = np.random.default_rng(0).permutation(len(kinds))
@@ -1451,37 +1172,33 @@ def draw_demo(name: str, size: int = 32, per_class: int = 60) -> Split:
         image += rng.normal(0, 0.15, image.shape)
         images.append((255 * image.clip(0, 1)).astype(np.uint8))
         names += [f"{colour}-{pattern}-{shape}"] * per_class
-    return from_arrays(np.concatenate(images), names, "drawn by code")
+    return from_arrays(np.concatenate(images), names)
 
 
-# ---- Progress, for long reads ----------------------------------------------------------------------
-
-T = TypeVar("T")
+# ---- Speaking to the user -------------------------------------------------------------------------
 
 
 def say(message: str) -> None:
     """Tell the user something on stderr, which leaves stdout to results."""
-    print(message, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # Ctrl-C also ends the reader of a pipe, and the work must still be saved
+        print(printable(message), file=sys.stderr, flush=True)
 
 
-def progress(items: Iterable[T], total: int, what: str) -> Iterator[T]:
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that a file's name cannot command the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def progress(items: Iterable[Any], total: int, what: str) -> Iterator[Any]:
     """Yield `items`, and say every few seconds how far `what` has come."""
-    start = spoke = time.monotonic()
-    for done, item in enumerate(items, 1):
+    spoke = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - spoke > 5:
+            spoke = time.monotonic()
+            say(f"{what}: {done / total:.0%}")
         yield item
-        now = time.monotonic()
-        if now - spoke > 5 or (done == total and spoke > start):
-            spoke = now
-            left = (now - start) * max(total - done, 0) / done
-            say(f"{what}: {min(done / max(total, 1), 1):.0%}, {left:.0f} s left")
 
 
 def usable_cores() -> int:
     """The cores that this process may run on, which on a cluster are fewer than the machine has."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(usable_cores(), 8))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

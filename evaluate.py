@@ -13,7 +13,7 @@ labelled features, the support, give each class a prototype, and a query goes to
     >>> accuracies.shape, evaluate.mean_and_interval(accuracies)
     (torch.Size([100]), (100.0, 0.0))
 
-Sections: 1. classifiers; 2. tasks; 3. embedding; 4. benchmarks; 5. a classifier that you keep;
+Sections: 1. one task; 2. many tasks at once; 3. embedding; 4. benchmarks; 5. a classifier that you keep;
 6. the command.
 
 Shapes: T tasks, S support images in a task, P prototypes, D features.
@@ -22,14 +22,16 @@ Shapes: T tasks, S support images in a task, P prototypes, D features.
 from __future__ import annotations
 
 import argparse
+import hashlib
 import itertools
 import json
 import math
 import sys
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,17 +43,29 @@ from torch import Tensor
 
 if TYPE_CHECKING or not (__spec__ and __spec__.parent):  # run or copied as loose files
     import data
-    from harness import checkpoints, cli, flags, methods, planning, processes, results, run_data
+    from harness import Record, Refusal, cli, planning, processes, results, runs
 else:  # installed as a package
     from . import data
-    from .harness import checkpoints, cli, flags, methods, planning, processes, results, run_data
+    from .harness import Record, Refusal, cli, planning, processes, results, runs
 
-Record = methods.Record  # plain data and tensors, by name
-Model = methods.Model
+# ---- 1. One task -----------------------------------------------------------------------------------
 
-# ---- 1. Classifiers --------------------------------------------------------------------------------
+
+def task_accuracy(support: Tensor, queries: Tensor) -> float:
+    """One few-shot task, from features (way, shot, D) and (way, count, D) with a row for each class.
+
+    This is all that a benchmark measures. Section 2 does the same for thousands of tasks at once.
+    """
+    prototypes = F.normalize(support.mean(dim=1), dim=-1)  # the direction of each class's mean, (way, D)
+    predicted = (queries @ prototypes.T).argmax(dim=-1)  # (way, count)
+    right = torch.arange(len(support), device=support.device)[:, None]  # a query's class is its row
+    return (predicted == right).float().mean().item()
+
+
+# ---- 2. Many tasks at once -------------------------------------------------------------------------
 
 CLASSIFIERS = ("centroid", "nearest", "linear")
+_BLOCK = 2**20  # numbers handled at once: few enough for a processor's cache
 
 
 def fit(support: Tensor, labels: Tensor, classifier: str) -> tuple[Tensor, Tensor]:
@@ -67,7 +81,7 @@ def fit(support: Tensor, labels: Tensor, classifier: str) -> tuple[Tensor, Tenso
         return F.normalize(support, dim=-1), labels
     if classifier == "linear":  # HCTransformers' "Classifier"
         return fit_linear(support, members), classes
-    raise data.Refusal(f"the classifier is one of {', '.join(CLASSIFIERS)}, not {classifier!r}")
+    raise Refusal(f"the classifier is one of {', '.join(CLASSIFIERS)}, not {classifier!r}")
 
 
 def fit_linear(support: Tensor, members: Tensor, steps: int = 100) -> Tensor:
@@ -102,13 +116,7 @@ def fit_linear(support: Tensor, members: Tensor, steps: int = 100) -> Tensor:
         across = gradient - along * direction
         row = row - rate * (length / norm * across + decay * row)
         length = length - rate * (along + decay * length)
-    weights: Tensor = length * F.normalize(row, dim=-1) @ basis.mT
-    return weights
-
-
-# ---- 2. Tasks --------------------------------------------------------------------------------------
-
-BLOCK = 2**21  # numbers handled at once: small enough for a processor's cache
+    return length * F.normalize(row, dim=-1) @ basis.mT
 
 
 @torch.no_grad()
@@ -131,9 +139,9 @@ def task_accuracies(
     features = (features if isinstance(features, Tensor) else torch.from_numpy(features)).float()
     labels = torch.as_tensor(labels, device=features.device)
     if way < 2 or min(shot, tasks, 1 if queries is None else queries) < 1:
-        raise data.Refusal("tasks need a way of 2 or more, and 1 or more shots, queries and tasks")
-    if features.ndim != 2 or labels.shape != features.shape[:1] or not features.norm(dim=1).isfinite().all():
-        raise data.Refusal("features must be finite, with one row for each label")
+        raise Refusal("tasks need a way of 2 or more, and 1 or more shots, queries and tasks")
+    if features.ndim != 2 or labels.shape != features.shape[:1]:
+        raise Refusal("features must be (N, D), with one row for each label")
 
     # With all queries, draw one that goes unused: it proves that each class has an image to spare.
     indices = data.sample_tasks(labels.cpu().numpy(), way, shot + (queries or 1), tasks, seed)
@@ -141,47 +149,62 @@ def task_accuracies(
     support_labels = torch.arange(way, device=features.device).repeat_interleave(shot)
 
     accuracies = []
-    tasks_at_once = max(8 * BLOCK // (way * shot * features.shape[1]), 1)
-    for images in drawn.split(tasks_at_once):
+    for images in _blocks(drawn, way * shot * features.shape[1] // 16):
         support = images[..., :shot]
         prototypes, _ = fit(F.embedding(support.flatten(1), features), support_labels, classifier)
-        prototypes = prototypes.unflatten(1, (way, -1))
         if queries:
-            accuracies.append(score(features, labels, prototypes, images[..., shot:], others=False))
+            accuracies.append(_score_drawn(features, prototypes, images[..., shot:]))
         else:
-            accuracies.append(score(features, labels, prototypes, support, others=True))
-    return torch.cat(accuracies).mean(dim=1).cpu()
+            accuracies.append(_score_others(features, labels, prototypes, support))
+    result = torch.cat(accuracies).mean(dim=1).cpu()
+    if not result.isfinite().all():
+        raise Refusal("features must be finite")
+    return result
 
 
-def score(features: Tensor, labels: Tensor, prototypes: Tensor, drawn: Tensor, others: bool) -> Tensor:
-    """Accuracy (T, way) of prototypes (T, way, P, D) on the images `drawn` (T, way, n), or on their classes' `others`.
+def _blocks(rows: Tensor, numbers_a_row: int) -> Sequence[Tensor]:
+    return rows.split(max(_BLOCK // max(numbers_a_row, 1), 1))
 
-    Plainly, for each task: gather its queries, multiply by its prototypes, and count how often
-    the right class wins. But that loop spends its time gathering. So loop over classes instead:
-    one class's images meet the prototypes of all the tasks that hold it, in large matrix products.
+
+def _shares(scores: Tensor, way: int) -> Tensor:
+    """Scores (T, P, n) of n images to each class's share of the win, (T, way, n): 1 or 0, unless classes tie."""
+    if scores.shape[1] > way:  # a class with several prototypes counts by its best
+        scores = scores.unflatten(1, (way, -1)).amax(dim=2)
+    margins = scores.sub_(scores.amax(dim=1, keepdim=True))  # 0 for the best
+    wins = margins.sign().add_(1).add_(margins, alpha=0)  # cheaper than argmax; adding 0 × margins keeps a NaN
+    return wins.div_(wins.sum(dim=1, keepdim=True))
+
+
+def _score_drawn(features: Tensor, prototypes: Tensor, queries: Tensor) -> Tensor:
+    """Accuracy (T, way) of prototypes (T, P, D) on the images `queries` (T, way, n), as in `task_accuracy`."""
+    _, way, n = queries.shape
+    size = way * n * features.shape[1]
+    accuracies = []
+    for its_prototypes, images in zip(_blocks(prototypes, size), _blocks(queries, size), strict=True):
+        scores = its_prototypes @ F.embedding(images.flatten(1), features).mT  # (tasks, P, way × n)
+        shares = _shares(scores, way).unflatten(2, (way, n))  # (tasks, predicted class, true class, n)
+        accuracies.append(shares.diagonal(dim1=1, dim2=2).mean(dim=1))
+    return torch.cat(accuracies)
+
+
+def _score_others(features: Tensor, labels: Tensor, prototypes: Tensor, support: Tensor) -> Tensor:
+    """Accuracy (T, way) of prototypes (T, P, D) on all images of each class but its `support` (T, way, shot).
+
+    Task by task, the time would go to gathering the same images again and again. So loop over classes
+    instead: one class's images meet the prototypes of all the tasks that hold it, in large products.
     """
-    accuracy = features.new_zeros(drawn.shape[:2])
-    classes = labels[drawn[..., 0]]  # (T, way)
-    n = drawn.shape[2]
-    prototypes_a_task = prototypes.shape[1] * prototypes.shape[2]
+    _, way, shot = support.shape
+    accuracy = features.new_zeros(support.shape[:2])
+    classes = labels[support[..., 0]]  # (T, way)
     for label in classes.unique():
         (images,) = (labels == label).nonzero(as_tuple=True)
-        queries = features[images].T
-        tasks_at_once = max(BLOCK // 2 // (len(images) * prototypes_a_task), 1)
-        for pairs in (classes == label).nonzero().split(tasks_at_once):
+        queries = F.embedding(images, features).T
+        for pairs in _blocks((classes == label).nonzero(), len(images) * prototypes.shape[1]):
             task, place = pairs.unbind(1)  # each task that holds this class, and its place there
-            scores = prototypes.index_select(0, task) @ queries  # (tasks, way, P, images)
-            scores = scores.amax(dim=2) if scores.shape[2] > 1 else scores[:, :, 0]  # each class's best
-
-            # Cheaper than argmax: 1 for each class that reaches the best score. A tie shares the credit.
-            wins = scores.sub_(scores.amax(dim=1, keepdim=True)).sign_().add_(1)
-            right = wins[torch.arange(len(task), device=task.device), place] / wins.sum(dim=1)  # (tasks, images)
-
-            right_of_drawn = right.gather(1, torch.searchsorted(images, drawn[task, place])).sum(dim=1)
-            if others:
-                accuracy[task, place] = (right.sum(dim=1) - right_of_drawn) / (len(images) - n)
-            else:
-                accuracy[task, place] = right_of_drawn / n
+            shares = _shares(prototypes.index_select(0, task) @ queries, way)  # (tasks, way, images)
+            right = shares[torch.arange(len(task), device=task.device), place]
+            right.scatter_(1, torch.searchsorted(images, support[task, place]), 0)  # the support is no query
+            accuracy[task, place] = right.sum(dim=1) / (len(images) - shot)
     return accuracy
 
 
@@ -192,195 +215,117 @@ def mean_and_interval(accuracies: Tensor) -> tuple[float, float]:
     return round(percent.mean().item(), 4), round(1.96 * spread / math.sqrt(len(percent)), 4)
 
 
-def paired_difference(accuracies: Tensor, others: Tensor, name: str) -> Record:
-    """How far one model leads another, called `name`, on the same tasks.
-
-    A hard task is hard for both. So the differences vary far less than the accuracies do, and can
-    show a gap that two overlapping intervals would hide.
-    """
-    difference, interval = mean_and_interval(accuracies - others)
-    return dict(difference=difference, paired_ci95=interval, against=name)
-
-
 # ---- 3. Embedding ----------------------------------------------------------------------------------
 
+read_checkpoint = runs.read_checkpoint
 
+
+def load_model(run: str | Path, shot: int = 1, stage: int | None = None, teacher: bool = False) -> runs.Model:
+    """A run's or a checkpoint's model, from images (B, 3, H, W) to features (B, D).
+
+    `data.prepare(photos, model.image_size, model.test_crop)` makes its input from Pillow images.
+    """
+    return runs.build_model(runs.open_run(run, shot), stage, teacher)
+
+
+@torch.no_grad()
 def embed(
-    model: Model, split: data.Split, batch_size: int = 64, workers: int = 0, unreadable: dict[int, str] | None = None
+    model: runs.Model,
+    split: data.Split,
+    workers: int = 0,
+    batch_size: int = 64,
+    unreadable: dict[int, str] | None = None,
+    function: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """Every image's features at every stage, (N, stages, D), in float32 on the CPU.
+    """Every image's features at every stage, (N, stages, D), on the CPU; or its row of `function(images)`.
 
     Under torchrun the processes share the work, and each gets the whole result. A bad image is
     refused, unless the dict `unreadable` is given to collect its index and the reason.
     """
-    outputs = apply(lambda images, _: {"stages": model.stages(images)}, model, split, batch_size, workers, unreadable)
-    return outputs["stages"]
-
-
-@torch.no_grad()
-def apply(
-    function: Callable[[Tensor, Tensor], dict[str, Tensor]],
-    model: Model,
-    split: data.Split,
-    batch_size: int = 64,
-    workers: int = 0,
-    unreadable: dict[int, str] | None = None,
-) -> dict[str, Tensor]:
-    """As `embed`, for any `function(images, labels)` that gives a row for each image."""
     rank, world = processes.ranks()
     device = next(model.parameters()).device
     mine = np.array_split(np.arange(len(split)), world)[rank].tolist()
     batches = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
-    side = round(model.image_size / model.test_crop)  # a large photo need not be decoded beyond this
-    crops = Crops(replace(split, side=side), model.image_size, model.test_crop)
+    split = replace(split, side=round(model.image_size / model.test_crop))  # no photo need be decoded larger
+    failed: dict[int, str] = {}
 
-    outputs, failed = [], {}
-    loaded = data.progress(_load(crops, batches, workers), len(batches), f"embedding {len(split):,} images")
-    for items, indices in zip(loaded, batches, strict=True):
-        failed.update({index: problem for index, (_, problem) in zip(indices, items, strict=True) if problem})
-        if failed and unreadable is None:
-            break
-        images = torch.stack([crop for crop, _ in items]).to(device)
-        labels = torch.from_numpy(split.labels[indices]).to(device)
-        with processes.true_float32():
-            output = function(data.normalise(data.to_float(images)), labels)
-        outputs.append({name: rows.cpu() for name, rows in output.items()})
-
-    for theirs in processes.gather(failed):
-        if theirs and unreadable is None:
-            raise data.Refusal(theirs[min(theirs)])
-        if unreadable is not None:
-            unreadable.update(theirs)
-    outputs = [output for theirs in processes.gather(outputs) for output in theirs]
-    return {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
-
-
-@dataclass
-class Crops(torch.utils.data.Dataset[tuple[Tensor, str]]):
-    """Each image's centre crop, and why it could not be read, if so."""
-
-    split: data.Split
-    size: int
-    share: float
-
-    def __getitem__(self, index: int) -> tuple[Tensor, str]:
+    def crop(index: int) -> np.ndarray:
         try:
-            return torch.from_numpy(data.centre_crop(self.split.array(index), self.size, self.share).copy()), ""
-        except data.Refusal as refusal:
-            return torch.zeros(self.size, self.size, 3, dtype=torch.uint8), str(refusal)
+            return data.centre_crop(split.array(index), model.image_size, model.test_crop)
+        except Refusal as refusal:
+            failed[index] = str(refusal)
+            return np.zeros((model.image_size, model.image_size, 3), np.uint8)
 
+    outputs = []
+    # Workers are threads: they start at once, and no signal can kill them.
+    with ThreadPoolExecutor(workers or 1) as pool, processes.true_float32(device):
+        for indices in data.progress(batches, len(batches), f"embedding {len(split):,} images"):
+            crops = np.stack(list(pool.map(crop, indices)))
+            images = data.normalise(data.to_float(torch.from_numpy(crops).to(device)))
+            outputs.append((function or model.stages)(images).cpu())
 
-def _load(crops: Crops, batches: list[list[int]], workers: int) -> Iterator[list[tuple[Tensor, str]]]:
-    """Each batch's crops. Workers are threads, a batch ahead: they start at once, and no signal can kill them."""
-    if not workers:
-        for indices in batches:
-            yield [crops[index] for index in indices]
-        return
-    with ThreadPoolExecutor(workers) as pool:
-        started = (pool.map(crops.__getitem__, indices) for indices in [*batches, []])
-        for this_batch, _ in itertools.pairwise(started):
-            yield list(this_batch)
-
-
-def _sound_model(checkpoint: Record, stage: int | None, teacher: bool, device: torch.device | str) -> Model:
-    """A checkpoint's model, unless its training diverged: it would still give labels, with perfect scores."""
-    model = checkpoints.build_model(checkpoint, stage, teacher).to(device)
-    problem = checkpoints.ailment(model)
-    if problem:
-        raise data.Refusal(f"{checkpoint['path']} cannot be used: {problem}")
-    return model
+    for theirs in filter(None, processes.gather(failed)):
+        if unreadable is None:
+            raise Refusal(theirs[min(theirs)])
+        unreadable.update(theirs)
+    return torch.cat(sum(processes.gather(outputs), []))
 
 
 # ---- 4. Benchmarks ---------------------------------------------------------------------------------
 
 
 def benchmark(
-    args: argparse.Namespace, device: torch.device, recorded: dict[str, list[str]] | None = None
-) -> tuple[list[Record], Tensor]:
-    """Score a run as the flags ask: a row for each stage, shot and classifier, and their tasks' accuracies."""
-    defaults = make_parser().parse_args(["RUN"])
-    args = argparse.Namespace(**{**vars(defaults), **vars(args)})
-
-    # What no flag says comes from the run, and from its paper's protocol.
-    checkpoint = checkpoints.describe_run(args.run)
-    method, run = methods.METHODS[checkpoint["method"]], checkpoint["run"]
-    shots = sorted(args.shot or run["shot"])
-    protocol = dict(
-        data=args.data or run["data"],
-        split=args.split,
-        way=args.way or run["way"],
-        queries=args.queries or ("all" if method.TEST_ALL_QUERIES else run["queries"]),
-        tasks=args.tasks or method.TEST_TASKS,
-        seed=args.seed,
-        one_view=args.one_view,
-    )
-
-    split = run_data.run_split(checkpoint, args.split, args.data, args.data_dir, args.class_depth, recorded)
-    least_queries = 1 if protocol["queries"] == "all" else protocol["queries"]
-    data.check_tasks(split, args.split, protocol["way"], max(shots) + least_queries, "--shot or --queries")
-    if protocol["queries"] == "all" and np.ptp(np.bincount(split.labels)):
-        data.say("note: the classes differ in size; each weighs the same in a task's accuracy")
-    protocol.update(results.about_images(checkpoint, split, args.split))
-    if args.against:
-        run_data.warn_of_overlap(checkpoints.describe_run(args.against), split)
-
-    rows, accuracies, features = _score_run(args.run, split, shots, protocol, args, device)
-    if args.against:
-        other_rows, other_accuracies, _ = _score_run(args.against, split, shots, protocol, args, device)
-        theirs = {_line(row, args): (row, each) for row, each in zip(other_rows, other_accuracies, strict=True)}
-        for row, each in zip(rows, accuracies, strict=True):
-            other_row, others = theirs[_line(row, args)]
-            row.update(paired_difference(each, others, str(args.against)))
-            row.update(against_accuracy=other_row["accuracy"], against_outside_data=other_row["outside_data"])
-
-    notes = dict(outside_data=checkpoint["outside_data"] or "", drawn_from=split.drawn_from)
-    if args.save_features:
-        arrays = dict(features=features, labels=split.labels, paths=split.paths, classes=split.classes)
-        results.save(args.save_features, **arrays, **notes)
-    if args.save_tasks:
-        columns = {name: [row[name] for row in rows] for name in ("stage", "shot", "classifier")}
-        results.save(args.save_tasks, accuracies=accuracies, **columns, **notes)
-    return rows, accuracies
-
-
-def _score_run(
-    run: Path, split: data.Split, shots: list[int], protocol: Record, args: argparse.Namespace, device: torch.device
+    run: Path, split: data.Split, protocol: Record, device: torch.device, workers: int = 0, batch_size: int = 64
 ) -> tuple[list[Record], Tensor, Tensor]:
-    """One run's rows, their tasks' accuracies, and the features behind the first row."""
-    shots_of = defaultdict(list)  # DCAP has a model for each number of shots
-    for shot in shots:
-        shots_of[checkpoints.find_checkpoint(run, shot)].append(shot)
-    way, tasks = protocol["way"], protocol["tasks"]
+    """Score a run on a decoded split, by a protocol from `planning.protocol_for`.
+
+    Returns a row for each stage, shot and classifier; their tasks' accuracies; and the first row's features.
+    """
+    name, way, teacher = protocol["split"], protocol["way"], protocol["teacher"]
     queries = None if protocol["queries"] == "all" else protocol["queries"]
+    planning.check_tasks(split, name, way, max(protocol["shot"]) + (queries or 1))
+    latest = runs.open_run(run)
+    stages = protocol["stage"] or [runs.chosen_stage(latest)]
+    deepest = runs.last_stage(latest) if "joined" in stages else max(stages)
 
-    rows, accuracies, first_features = [], [], []
-    for path, its_shots in shots_of.items():
-        checkpoint = checkpoints.read_checkpoint(path)
-        if args.one_view:
-            checkpoint = checkpoints.with_one_view(checkpoint)
-        stages = args.stage or [checkpoints.chosen_stage(checkpoint)]
-        model = _sound_model(checkpoint, max(stages), args.teacher, device)
-        by_stage = embed(model, split, args.batch_size, args.workers or 0)
-        first_features.append(by_stage[:, stages[0] - 1])
-        for stage, shot, classifier in itertools.product(stages, its_shots, args.classifier):
-            features = by_stage[:, stage - 1].to(device)
-            accuracies.append(task_accuracies(features, split.labels, way, shot, queries, tasks, classifier, args.seed))
-            accuracy, ci95 = mean_and_interval(accuracies[-1])
-            row = dict(protocol, shot=shot, classifier=classifier, accuracy=accuracy, ci95=ci95)
-            row.update(results.provenance(checkpoint, stage, args.teacher), training=results.circumstances(checkpoint))
-            rows.append(row)
-    return rows, torch.stack(accuracies), first_features[0]
+    rows, accuracies, used, embedded = [], [], [], {}
+    for stage, shot, classifier in itertools.product(stages, sorted(protocol["shot"]), protocol["classifier"]):
+        checkpoint = runs.open_run(run, shot)  # DCAP has a model for each number of shots
+        row = protocol | results.describe(checkpoint, stage, teacher, split, name)
+        path = checkpoint["path"]
+        if path not in embedded:  # each image goes through each model once
+            model = runs.build_model(checkpoint, deepest, teacher, protocol["one_view"])
+            embedded[path] = embed(model.to(device), split, workers, batch_size)
+        used.append(embedded[path].flatten(1) if stage == "joined" else embedded[path][:, stage - 1])
+
+        how = way, shot, queries, protocol["tasks"], classifier, protocol["seed"]
+        accuracies.append(task_accuracies(used[-1].to(device), split.labels, *how))
+        row["accuracy"], row["ci95"] = mean_and_interval(accuracies[-1])
+        rows.append(dict(row, shot=shot, classifier=classifier))
+    return rows, torch.stack(accuracies), used[0]
 
 
-def _line(row: Record, args: argparse.Namespace) -> tuple[Any, ...]:
-    """What two runs' rows must share to be compared. Unless stages are asked for, each run has its best."""
-    return row["shot"], row["classifier"], row["stage"] if args.stage else None
+def compare(row: Record, ours: Tensor, theirs: Tensor, name: str) -> None:
+    """Put into `row` the mean of runs that differ only in their seed, (runs, tasks), and its lead over `theirs`.
+
+    A hard task is hard for every model, so differences on the same tasks vary far less than accuracies
+    do. But training is random too. Only the interval over seeds says whether a recipe is better.
+    """
+    by_run = row["by_run"] = [mean_and_interval(each)[0] for each in ours]
+    row["accuracy"], row["ci95"] = mean_and_interval(ours.mean(dim=0))
+    if len(theirs):
+        others = [mean_and_interval(each)[0] for each in theirs]
+        row["difference"], row["paired_ci95"] = mean_and_interval(ours.mean(dim=0) - theirs.mean(dim=0))
+        row.update(
+            against=name, against_by_run=others, difference_seeds_ci95=results.interval_over_seeds(by_run, others)
+        )
 
 
 # ---- 5. A classifier that you keep -----------------------------------------------------------------
 
 Photo = str | Path | Image.Image
-_CLASSIFIER_FORMAT = 1
+Photos = Photo | Iterable[Photo]
+Support = str | Path | Mapping[str, Photos]
 
 
 class Classifier:
@@ -390,19 +335,16 @@ class Classifier:
     classifier.predict("photos/new/1.jpg")
     """
 
-    def __init__(self, state: Record, model: Model) -> None:
+    def __init__(self, state: Record, model: runs.Model, workers: int, batch_size: int) -> None:
         """Use `fit` or `load`."""
-        self._state = state
-        self.model = model
-        self.classes: list[str] = state["classes"]
-        prototypes, self._owners = fit(state["features"][None], state["labels"], state["classifier"])
-        self._prototypes = prototypes[0]
+        self._state, self.model = state, model
+        self._embed = partial(embed, model, workers=workers, batch_size=batch_size)
 
     @classmethod
     def fit(
         cls,
         run: str | Path,
-        support: str | Path | Mapping[str, Photo | Iterable[Photo]],
+        support: Support,
         classifier: str = "centroid",
         stage: int | None = None,
         teacher: bool = False,
@@ -412,33 +354,42 @@ class Classifier:
         class_depth: int = 1,
     ) -> Classifier:
         """Embed the `support`: a folder with a folder or an image for each class, or {label: its images}."""
-        if isinstance(support, Mapping):
-            examples = _Photos.labelled(support)
-        else:
-            examples = data.read_examples(Path(support), class_depth)
-        fewest = int(np.bincount(examples.labels).min())
-        checkpoint = checkpoints.read_checkpoint(checkpoints.find_checkpoint(run, fewest))
-        stage = stage or checkpoints.chosen_stage(checkpoint)
-        model = _sound_model(checkpoint, stage, teacher, device)
-        state = dict(
-            classifier_format=_CLASSIFIER_FORMAT,
-            checkpoint=checkpoints.only_model(checkpoint, teacher),
-            about=results.provenance(checkpoint, stage, teacher),
-            classifier=classifier,
-            classes=examples.classes,
-            labels=torch.from_numpy(examples.labels),
-            paths=examples.paths.tolist(),
-            features=embed(model, examples, batch_size, workers)[:, -1].clone(),
-        )
-        return cls(state, model)
+        examples = _read_examples(support, class_depth, {})
+        sizes = Counter(label for _, label in examples.values())
+        if len(sizes) < 2:
+            raise Refusal("the support needs two or more classes: a folder or an image for each")
+        checkpoint = runs.open_run(run, min(sizes.values()))
+        about = results.provenance(checkpoint, stage or runs.chosen_stage(checkpoint), teacher)
+        model = runs.build_model(checkpoint, stage, teacher).to(device)
+
+        # Of the checkpoint, keep what rebuilds one model: nothing for resuming, and no path.
+        kept = {name: checkpoint[name] for name in sorted(runs.REQUIRED)}
+        kept.update(run={}, model=checkpoint["teacher" if teacher else "model"])
+        state: Record = dict(classifier_format=1, classifier=classifier, checkpoint=kept, about=about)
+        state.update(classes=[], paths=[], labels=torch.LongTensor(), features=Tensor(), known={})
+        return cls(state, model, workers, batch_size)._learn(examples)
+
+    def add(self, support: Support, class_depth: int = 1) -> Classifier:
+        """Learn more examples, of known classes or of new ones, without the old photos. Returns itself."""
+        return self._learn(_read_examples(support, class_depth, self._state["known"]))
+
+    def _learn(self, examples: Record) -> Classifier:
+        """Embed the `examples` that `_read_examples` found, and fit the prototypes to all."""
+        state = self._state
+        if examples:
+            photos, names = zip(*examples.values(), strict=True)
+            split, paths = _photos(photos)
+            state["features"] = torch.cat([state["features"], self._embed(split)[:, -1]])
+            state["classes"] = list(dict.fromkeys([*state["classes"], *names]))
+            state["labels"] = torch.cat([state["labels"], torch.tensor([*map(state["classes"].index, names)])])
+            state["paths"] += paths
+            state["known"].update(zip(examples, zip(paths, names, strict=True), strict=True))  # to know copies later
+        self.classes: list[str] = state["classes"]
+        (self._prototypes,), self._owners = fit(state["features"][None], state["labels"], state["classifier"])
+        return self
 
     def predict(
-        self,
-        images: Photo | Iterable[Photo],
-        min_score: float | None = None,
-        batch_size: int = 64,
-        workers: int = 0,
-        save_features: Path | None = None,
+        self, images: Photos, min_score: float | None = None, save_features: Path | None = None
     ) -> list[Record]:
         """Label one image or many: files, folders or Pillow images. Returns a row for each.
 
@@ -446,17 +397,25 @@ class Classifier:
         score is the cosine to the class's prototype. Below `min_score` the label is None. An image
         that cannot be read gets a `path` and an `error` instead.
         """
-        queries = _Photos.unlabelled(images)
-        if not len(queries):
+        (queries, paths), state = _photos(images), self._state
+        if not paths:
             return []
         unreadable: dict[int, str] = {}
-        features = embed(self.model, queries, batch_size, workers, unreadable)[:, -1]
+        features = self._embed(queries, unreadable=unreadable)[:, -1]
         if save_features:
-            self._save_features(save_features, queries, features, unreadable)
+            read = [index for index in range(len(paths)) if index not in unreadable]
+            results.save(
+                save_features,
+                state["about"],
+                features=torch.cat([state["features"], features[read]]),
+                labels=[*state["labels"].tolist(), *queries.labels[read]],
+                paths=[*state["paths"], *np.array(paths)[read]],
+                classes=self.classes,
+            )
 
         rows = []
         verdicts = self._judge(features, self._prototypes, self._owners)
-        for index, (path, verdict) in enumerate(zip(queries.paths.tolist(), verdicts, strict=True)):
+        for index, (path, verdict) in enumerate(zip(paths, verdicts, strict=True)):
             if min_score is not None and verdict["score"] < min_score:
                 verdict["label"] = None
             rows.append(dict(path=path, error=unreadable[index]) if index in unreadable else dict(path=path, **verdict))
@@ -483,28 +442,27 @@ class Classifier:
 
     def save(self, path: str | Path) -> None:
         """Write one file that needs neither the run nor the support."""
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        checkpoints.write(Path(path), self._state)
+        results.check_output(Path(path), "classifier_format")
+        runs.write(Path(path), self._state)
 
     @classmethod
-    def load(cls, path: str | Path, device: torch.device | str = "cpu") -> Classifier:
+    def load(
+        cls, path: str | Path, device: torch.device | str = "cpu", batch_size: int = 64, workers: int = 0
+    ) -> Classifier:
         """Read what `save` wrote. No code in the file is ever run."""
-        state = checkpoints.load(Path(path))
-        version = state.get("classifier_format")
-        if not isinstance(version, int):
-            raise data.Refusal(f"{path} is no saved classifier: --save-classifier writes one")
-        if version > _CLASSIFIER_FORMAT:
-            raise data.Refusal(f"{path} has format {version}, and this version reads {_CLASSIFIER_FORMAT}: upgrade")
+        state: Record = {"known": {}} | runs.load(Path(path))
+        if state.get("classifier_format") != 1:
+            raise Refusal(f"{path} is no saved classifier, or is from a later version")
         try:
-            checkpoint = checkpoints.upgrade(state["checkpoint"], Path(path))
-            return cls(state, checkpoints.build_model(checkpoint, state["about"]["stage"]).to(device))
+            checkpoint = runs.upgrade(state["checkpoint"], Path(path))
+            state["about"].setdefault("notes", checkpoint["notes"])
+            model = runs.build_model(checkpoint, state["about"]["stage"]).to(device)
+            return cls(state, model, workers, batch_size)._learn({})
         except KeyError as error:
-            raise data.Refusal(f"{path} is damaged: it lacks {error}") from None
+            raise Refusal(f"{path} is damaged: it lacks {error}") from None
 
     def _judge(self, features: Tensor, prototypes: Tensor, owners: Tensor) -> Iterator[Record]:
         """Each feature's label and scores, given prototypes (P, D) and the class that owns each."""
-        if not features.norm(dim=1).isfinite().all() or not prototypes.isfinite().all():
-            raise data.Refusal("the model gives features that are not finite")
 
         def best_of_each_class(values: Tensor) -> Tensor:
             best = values.new_full((len(values), len(self.classes)), -math.inf)
@@ -513,6 +471,8 @@ class Classifier:
         # Inner products decide. They rank as the cosines do, unless the linear classifier's rows differ in length.
         products = features @ prototypes.T
         lengths = features.norm(dim=1, keepdim=True) * prototypes.norm(dim=1)
+        if not lengths.isfinite().all():
+            raise Refusal("the model gives features that are not finite")
         rankings = best_of_each_class(products).argsort(dim=1, descending=True, stable=True)
         cosines = best_of_each_class(products / lengths.clamp(min=1e-12))
         for ranking, cosine in zip(rankings.tolist(), cosines.tolist(), strict=True):
@@ -520,138 +480,141 @@ class Classifier:
             label = self.classes[ranking[0]]
             yield dict(label=label, score=scores[label], scores=scores, **self._state["about"])
 
-    def _save_features(self, path: Path, queries: data.Split, features: Tensor, unreadable: dict[int, str]) -> None:
-        read = [index for index in range(len(queries)) if index not in unreadable]
-        results.save(
-            path,
-            features=torch.cat([self._state["features"], features[read]]),
-            labels=[*self._state["labels"].tolist(), *queries.labels[read]],
-            paths=[*self._state["paths"], *queries.paths[read]],
-            classes=self.classes,
-            outside_data=self._state["about"]["outside_data"] or "",
-        )
+
+def _photos(images: Photos) -> tuple[data.Split, list[str]]:
+    """Files, folders and Pillow images as a split with no labels; and each one's path, if it has one."""
+    photos: list[Any] = []
+    for image in [images] if isinstance(images, Photo | np.ndarray | Tensor) else images:
+        if not isinstance(image, Photo):
+            raise Refusal(f"an image is a path or a Pillow image, not a {type(image).__name__}")
+        photos += [image] if isinstance(image, Image.Image) else data.expand(image)
+    paths = [str(getattr(photo, "filename", "") if isinstance(photo, Image.Image) else photo) for photo in photos]
+    return data.Split([], np.full(len(photos), -1), np.fromiter(photos, object), side=64), paths
 
 
-@dataclass(frozen=True, eq=False)
-class _Photos(data.Split):
-    """A split of files and Pillow images, mixed."""
-
-    photos: Sequence[str | Image.Image] = ()
-
-    def array(self, index: int) -> np.ndarray:
-        photo = self.photos[index]
-        return super().array(index) if isinstance(photo, str) else np.array(data.to_rgb(photo))
-
-    @classmethod
-    def unlabelled(cls, images: Photo | Iterable[Photo]) -> _Photos:
-        photos: list[str | Image.Image] = []
-        for image in [images] if isinstance(images, Photo | np.ndarray | Tensor) else images:
-            if not isinstance(image, Photo):
-                raise data.Refusal(f"an image is a path or a Pillow image, not a {type(image).__name__}")
-            photos += [image] if isinstance(image, Image.Image) else data.expand(image)
-        paths = [photo if isinstance(photo, str) else str(getattr(photo, "filename", "")) for photo in photos]
-        return cls([], np.full(len(photos), -1), np.array(paths, dtype=str), photos=photos)
-
-    @classmethod
-    def labelled(cls, support: Mapping[str, Photo | Iterable[Photo]]) -> data.Split:
-        parts = [cls.unlabelled(images) for images in support.values()]
-        classes = [str(label) for label in support]
-        if len(set(classes)) < max(len(classes), 2) or not all(parts):
-            raise data.Refusal("the support needs two or more different classes, and an image or more of each")
-        labels = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-        paths = np.concatenate([part.paths for part in parts])
-        return cls(classes, labels, paths, photos=[photo for part in parts for photo in part.photos])
+def _read_examples(support: Support, class_depth: int, known: Record) -> Record:
+    """Each example's (photo, label), by a digest of its pixels. Copies count once, and `known` ones not at all."""
+    if not isinstance(support, Mapping):
+        support = data.read_examples(Path(support), class_depth)
+    examples = dict(known)
+    for label, images in support.items():
+        split, paths = _photos(images)
+        if not paths:
+            raise Refusal(f"the class {label} has no example")
+        for index, photo in enumerate(split.paths):
+            digest = hashlib.sha256(split.array(index).data).hexdigest()[:16]
+            other, its_label = examples.setdefault(digest, (photo, str(label)))
+            if its_label != str(label):
+                raise Refusal(f"{photo} in {label} is a copy of {other} in {its_label}: remove one")
+    return {digest: example for digest, example in examples.items() if digest not in known}
 
 
-def predict(
-    run: str | Path,
-    support: str | Path,
-    queries: Sequence[str | Path] | str | Path,
-    classifier: str = "centroid",
-    stage: int | None = None,
-    teacher: bool = False,
-    device: torch.device | str = "cpu",
-    batch_size: int = 64,
-    workers: int = 0,
-    save_features: Path | None = None,
-) -> list[Record]:
-    """`Classifier.fit` and its `predict` in one call, for a support that is used only once."""
-    fitted = Classifier.fit(run, support, classifier, stage, teacher, device, batch_size, workers)
-    return fitted.predict(queries, None, batch_size, workers, save_features)
+def predict(run: str | Path, support: str | Path, queries: Photos, **options: Any) -> list[Record]:
+    """`Classifier.fit`, with its `options`, and `predict` in one call, for a support that is used only once."""
+    return Classifier.fit(run, support, **options).predict(queries)
 
 
 # ---- 6. The command --------------------------------------------------------------------------------
 
 
-def make_parser() -> cli.Parser:
-    """The flags of `evaluate.py`."""
-    return flags.evaluate_parser(__doc__, CLASSIFIERS)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     """Run `evaluate.py`."""
-    argv = list(sys.argv[1:] if argv is None else argv)
     with cli.command():
-        args = make_parser().parse_args(argv)
-        device = processes.start(args.device)
-        if args.workers is None:
-            args.workers = processes.default_workers(device)
-        is_saved = checkpoints.is_classifier(args.run)
-        planning.check_evaluation(args, argv, is_saved)
-
+        args = cli.evaluate_parser(__doc__, CLASSIFIERS).parse_args(argv)
+        args.device, args.workers = processes.start(args.device, args.workers)
+        results.check_output(args.save_features, "features")
+        results.check_output(args.save_tasks, "accuracies")
+        is_saved = not args.runs[0].is_dir() and "classifier_format" in runs.load(args.runs[0], check=False)
         if is_saved or args.support:
-            _use_classifier(args, device, is_saved)
-            return
-        rows, _ = benchmark(args, device)
-        if args.json:
-            print(json.dumps(rows, indent=1))
+            _label_photos(args, is_saved)
+        elif args.query or args.save_classifier:
+            raise Refusal("--query and --save-classifier need a --support")
         else:
-            results.print_table(rows)
+            _score_runs(args)
 
 
-def _use_classifier(args: argparse.Namespace, device: torch.device, is_saved: bool) -> None:
-    """Label the queries or, with none, check the examples against each other."""
-    if is_saved:
-        classifier = Classifier.load(args.run, device)
-    else:
-        stage = args.stage[0] if args.stage else None
-        machine = (device, args.batch_size, args.workers)
-        classifier = Classifier.fit(
-            args.run, args.support, args.classifier[0], stage, args.teacher, *machine, args.class_depth or 1
+def _score_runs(args: argparse.Namespace) -> None:
+    """Print the benchmark of one recipe's runs, and perhaps its lead over another's."""
+    checkpoint = runs.open_run(args.runs[0])
+    protocol = planning.protocol_for(checkpoint, vars(args))
+    split = planning.split_to_score(checkpoint, protocol["split"], args.data, args.data_dir, args.class_depth)
+
+    # Every run meets the same tasks. The first one's rows are the result, and take the others' notes too.
+    count, folders = len(args.runs), args.runs + (args.against or [])
+    scored = [benchmark(run, split, protocol, args.device, args.workers, args.batch_size) for run in folders]
+    tables, accuracies, (features, *_) = zip(*scored, strict=True)
+    rows = tables[0]
+    by_row = torch.stack(accuracies, dim=1)  # (rows, runs, tasks)
+    for index, row in enumerate(rows if folders[1:] else []):
+        compare(row, by_row[index, :count], by_row[index, count:], " ".join(map(str, folders[count:])))
+        for run, table in zip(folders[1:], tables[1:], strict=True):
+            other = table[index]
+            row["notes"] += [f"{run}: {note}" for note in other["notes"] if note not in row["notes"]]
+            if other["outside_data"]:
+                row["notes"].append(f"the weights of {run} saw outside data: {other['outside_data']}")
+
+    if args.save_features:
+        results.save(
+            args.save_features,
+            rows[0],
+            features=features,
+            labels=split.labels,
+            paths=split.paths,
+            classes=split.classes,
         )
-    if args.save_classifier:
-        processes.on_rank_zero(lambda: classifier.save(args.save_classifier))
-        data.say(f"the classifier of {len(classifier.classes)} classes is in {args.save_classifier}")
+    if args.save_tasks:
+        columns = {name: [row[name] for row in rows] for name in ("stage", "shot", "classifier")}
+        results.save(args.save_tasks, rows[0], accuracies=by_row[:, :count].mean(dim=1), **columns)
+    if args.json:
+        print(json.dumps(rows, indent=1))
+    else:
+        results.print_accuracies(rows)
+
+
+def _label_photos(args: argparse.Namespace, is_saved: bool) -> None:
+    """Label the queries or, with none, check the examples against each other."""
+    run, *more = args.runs
+    kind, *kinds = args.classifier or ["centroid"]
+    stage, *stages = args.stage or [None]
+    if more or kinds or stages or stage == "joined" or args.save_tasks or args.data or args.against:
+        raise Refusal("labelling takes one RUN, --classifier and --stage; and no --data, --against, --save-tasks")
+    if is_saved and (args.classifier or stage or args.teacher):
+        raise Refusal(f"{run} is a saved classifier, so its --classifier, --stage and --teacher are fixed")
+    machine, depth = (args.device, args.batch_size, args.workers), args.class_depth or 1
+    if is_saved:
+        classifier = Classifier.load(run, *machine).add(args.support or {}, depth)
+    else:
+        classifier = Classifier.fit(run, args.support, kind, stage, args.teacher, *machine, depth)
 
     if args.query:
-        rows = classifier.predict(args.query, args.min_score, args.batch_size, args.workers, args.save_features)
+        rows = classifier.predict(args.query, args.min_score, args.save_features)
+        # New photos that lie in a folder of the support would be a class, and each would be labelled as itself.
+        queries = {Path(row["path"]).resolve() for row in rows}
+        examples = [(Path(path).resolve() in queries, label) for path, label in classifier._state["known"].values()]
+        asked = [label for is_query, label in examples if is_query]
+        others = {label for is_query, label in examples if not is_query}
+        if args.support and others and {*asked} - others and (asked[1:] or any(map(Path.is_dir, args.query))):
+            raise Refusal(f"the queries are all of the class {min({*asked} - others)}: move them out of {args.support}")
     else:
         rows = classifier.leave_one_out()
+    if args.save_classifier:
+        processes.on_rank_zero(classifier.save, args.save_classifier)
+        data.say(f"the classifier of {len(classifier.classes)} classes is in {args.save_classifier}")
+
+    good = [row for row in rows if "error" not in row]
+    for row in good:  # JSON has all the scores, and a table one, unless --top says otherwise
+        row["scores"] = dict(itertools.islice(row["scores"].items(), args.top or (None if args.json else 1)))
     if not rows:
         data.say("note: with one example a class there is nothing to leave out; add examples, or give --query")
-    good = [row for row in rows if "error" not in row]
-    for row in good:
-        row["scores"] = dict(itertools.islice(row["scores"].items(), args.top))
-
     if args.json:
         print(json.dumps(good, indent=1))
     elif good and args.query:
-        results.print_table(good, args.top or 1)
+        results.print_labels(good)
     elif good:
         results.print_check(good, classifier.classes)
     if len(good) < len(rows):
-        sys.exit("\n".join(f"error: {row['error']}" for row in rows if "error" in row))
+        sys.exit("\n".join(data.printable(f"error: {row['error']}") for row in rows if "error" in row))
 
-
-# These names are also part of this module's interface. Their code is in `harness/`.
-METHODS, FORMAT, REQUIRED = methods.METHODS, checkpoints.FORMAT, checkpoints.REQUIRED
-read_checkpoint, find_checkpoint = checkpoints.read_checkpoint, checkpoints.find_checkpoint
-phase_file, last_stage, chosen_stage = checkpoints.phase_file, checkpoints.last_stage, checkpoints.chosen_stage
-build_model, load_model, run_split = checkpoints.build_model, checkpoints.load_model, run_data.run_split
-ranks, gather, on_rank_zero = processes.ranks, processes.gather, processes.on_rank_zero
-start, default_workers = processes.start, processes.default_workers
-provenance, save, print_table = results.provenance, results.save, results.print_table
-Parser, at_least, command, add_machine_flags = cli.Parser, cli.at_least, cli.command, flags.add_machine_flags
 
 if __name__ == "__main__":
     main()

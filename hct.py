@@ -28,8 +28,9 @@ all up. At test time the heads go, and one transformer's [cls] token is the imag
     >>> hct.Cascade(settings, stages=3).stages(torch.randn(4, 3, 32, 32)).shape
     torch.Size([4, 3, 48])
 
-Sections: 1. the losses (§3.2 and 3.3, Eq. 1 to 7); 2. the vision transformer; 3. the cascade
-(§3.4); 4. the two stages (§3.5, Eq. 9 and 10); 5. settings; 6. what `train.py` asks of a method.
+Sections: 1. the losses (§3.2 and 3.3, Eq. 1 to 7); 2. one step of stage 1, plainly; 3. the vision
+transformer; 4. the cascade (§3.4); 5. the two stages (§3.5, Eq. 9 and 10); 6. settings; 7. what
+`train.py` asks of a method; 8. what is ours, and not the paper's.
 
 Shapes: B images, V views of each, N patch tokens, D features, K attributes (the paper's D').
 "Released" is what the authors' public code does, where the paper says otherwise or nothing.
@@ -68,6 +69,9 @@ def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:
 
     `student` is log P_s, (B, V, K), with the two global views first; `teacher` is P_t, (B, 2, K).
     """
+    spectral.check_shapes(BVK=student, BGK=teacher)
+    _require(student.shape[1] >= teacher.shape[1] == 2, "the teacher has 2 views, and the student 2 or more")
+
     # The loss is a cross-entropy, averaged over pairs of a teacher's view t and a student's view s:
     #     the mean over all s ≠ t of  -(teacher[:, t] * student[:, s]).sum(dim=1)
     # Summed over every pair, those products are a product of two sums. Then take the s = t out again.
@@ -89,6 +93,7 @@ def surrogate_loss(logits: Tensor, surrogates: Tensor, released: bool) -> Tensor
     logits (B, 2, K) of the global views, and each image's surrogate (B, K), both before their softmax.
     Eq. 5 gives it the head's logits. Eq. 7 gives it `patch_feature`, with other surrogates and K = D.
     """
+    spectral.check_shapes(BVK=logits, BK=surrogates)
     log_image = logits.log_softmax(dim=-1)
     log_class = surrogates.log_softmax(dim=-1)[:, None]  # one for both views
     if released:
@@ -103,8 +108,14 @@ def patch_feature(encoded: Encoded) -> Tensor:
     mostly to the object, so its attention chooses the patches that the label is to teach.
     """
     attention = encoded.cls_attention()[:, None]  # (B, 1, N)
-    patch_tokens = encoded.tokens[:, 1:]  # (B, N, D)
-    return (attention @ patch_tokens)[:, 0]
+    patch_tokens = encoded.tokens[:, 1:].float()  # (B, N, D)
+    with _full_precision(attention):
+        return (attention @ patch_tokens)[:, 0]
+
+
+def _full_precision(x: Tensor) -> torch.autocast:
+    """Under autocast, products round to 8 or 11 bits. That suits the transformers, but not the losses."""
+    return torch.autocast(x.device.type, enabled=False)
 
 
 def _kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -138,89 +149,58 @@ class Head(nn.Module):
         return direction @ attributes.T
 
 
-class Objective(nn.Module):
-    """All that trains one transformer: the student's and teacher's heads, the centre and the surrogates."""
-
-    centre: Tensor
-
-    def __init__(self, s: FirstSettings, classes: int, first: bool) -> None:
-        super().__init__()
-        # A loss with weight 0 gets nothing to train: DistributedDataParallel refuses unused parameters.
-        self.settings = s
-        self.head = Head(s).requires_grad_(s.dino_weight > 0 or s.class_weight > 0)
-        self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
-        self.register_buffer("centre", torch.zeros(s.head_out))  # the teacher's running mean output
-        self.seen: list[Tensor] = []  # the teacher's outputs since the last update
-
-        # Eq. 2. One surrogate a class, Gaussian at first, and trained like any other weight. A class
-        # surrogate describes the head's output; a patch surrogate, in stage 1 alone, describes F_p.
-        self.surrogates = nn.ParameterDict()
-        if s.class_weight:
-            self.surrogates["class"] = nn.Parameter(s.surrogate_std * torch.randn(classes, s.head_out))
-        if s.patch_weight and first:
-            self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
-
-        self.classifier = nn.Linear(s.width, classes) if s.ce_weight else None  # Table 6's baseline
-
-    def forward(
-        self, student: Tensor, teacher: Tensor | None, patches: Tensor | None, labels: Tensor, temperature: float
-    ) -> dict[str, Tensor]:
-        """The losses before their weights, and measures of their health.
-
-        `student` (B, V, D) and `teacher` (B, 2, D) are [cls] tokens; `patches` is F_p, (B, 2, D).
-        """
-        s = self.settings
-        released = s.surrogate_loss == "released"
-        logits = self.head(student)  # (B, V, K)
-        terms = {}
-
-        # Eq. 1. Student and teacher could agree trivially, on one output for all images. Taking
-        # away the centre keeps any one attribute from winning always. A temperature below the
-        # student's keeps the outputs from going flat. DINO lives between the two.
-        if teacher is not None:
-            teacher_logits = self.teacher_head(teacher)
-            self.seen.append(teacher_logits)
-            target = ((teacher_logits - self.centre) / temperature).softmax(dim=-1)
-            prediction = (logits / STUDENT_TEMPERATURE).log_softmax(dim=-1)
-            terms["dino"] = dino_loss(prediction, target)
-            terms["teacher_entropy"] = entropy(target)
-            # In either collapse, an image's output says nothing about the image, and this is 0.
-            terms["teacher_information"] = entropy(target.mean(dim=(0, 1))) - terms["teacher_entropy"]
-
-        # Eq. 5, on the global views alone: a local one may miss the object that the label names.
-        if "class" in self.surrogates:
-            z = self.surrogates["class"]
-            attributes = logits[:, :2] / (s.surrogate_temperature if released else STUDENT_TEMPERATURE)
-            of_each_image = F.embedding(labels, z)  # z[labels], (B, K)
-            terms["class"] = surrogate_loss(attributes, of_each_image, released)
-            # This loss is also 0 if all classes share one surrogate, so watch how far apart they are.
-            terms["class_spread"] = z.detach().std(dim=0).mean() / s.surrogate_std
-
-        # Eq. 7. The same for the patch tokens, which have no head: the softmax is over their D features.
-        if "patch" in self.surrogates:
-            assert patches is not None
-            z = self.surrogates["patch"]
-            terms["patch"] = surrogate_loss(patches, F.embedding(labels, z), released)
-            terms["patch_spread"] = z.detach().std(dim=0).mean()
-
-        if self.classifier is not None:
-            scores = self.classifier(student[:, :2]).flatten(0, 1)
-            terms["ce"] = F.cross_entropy(scores, labels.repeat_interleave(2))
-        return terms
-
-    def move_centre(self) -> None:
-        """Move the centre towards the teacher's mean output over all of a step's images."""
-        if not self.seen:
-            return
-        mean = torch.cat(self.seen).mean(dim=(0, 1))
-        if dist.is_available() and dist.is_initialized():  # each process saw a part of the batch
-            dist.all_reduce(mean)
-            mean /= dist.get_world_size()
-        self.centre.lerp_(mean, 1 - CENTRE_MOMENTUM)
-        self.seen.clear()
+# ---- 2. One step of stage 1, plainly ---------------------------------------------------------------
 
 
-# ---- 2. The vision transformer ---------------------------------------------------------------------
+def stage1_step(
+    student: ViT,
+    teacher: ViT,
+    objective: Objective,
+    optimizer: torch.optim.Optimizer,
+    views: list[Tensor],
+    labels: Tensor,
+) -> Tensor:
+    """Eq. 9 and its update, for `views` of (B, 3, H, W) each, the two global ones first. Returns the loss.
+
+    `objective` holds the two heads, the centre and the surrogates. This is all there is to stage 1.
+    `Phase` computes the same, and adds schedules, clipping, the ablations and the later stages.
+    """
+    # The teacher describes the two global views. Centred and sharpened, that is the student's target.
+    with torch.no_grad():
+        teacher_cls = torch.stack([teacher(view).tokens[:, 0] for view in views[:2]], dim=1)
+        teacher_logits = objective.teacher_head(teacher_cls)  # (B, 2, K)
+        target = ((teacher_logits - objective.centre) / 0.04).softmax(dim=-1)
+
+    # The student describes every view by its [cls] token, and the global ones by their patches too.
+    encoded = [student(view) for view in views]
+    logits = objective.head(torch.stack([each.tokens[:, 0] for each in encoded], dim=1))  # (B, V, K)
+    patches = torch.stack([patch_feature(each) for each in encoded[:2]], dim=1)  # Eq. 6, (B, 2, D)
+
+    # Eq. 9 adds up Eq. 1, 5 and 7. The paper's α = 1 and β = 0.1 are 16 times as large in its code.
+    z = objective.surrogates
+    loss = dino_loss((logits / STUDENT_TEMPERATURE).log_softmax(dim=-1), target)
+    loss = loss + 16 * surrogate_loss(logits[:, :2], z["class"][labels], released=True)
+    loss = loss + 1.6 * surrogate_loss(patches, z["patch"][labels], released=True)
+
+    # Eq. 3 and 4. The student, its head and the surrogates all follow the gradient.
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+    # The teacher gets none. It trails the student, as the centre trails the teacher's mean output.
+    _move_towards(teacher, student, 0.004)
+    _move_towards(objective.teacher_head, objective.head, 0.004)
+    objective.centre.lerp_(teacher_logits.mean(dim=(0, 1)), 1 - CENTRE_MOMENTUM)
+    return loss.detach()
+
+
+def _move_towards(teacher: nn.Module, student: nn.Module, share: float) -> None:
+    """teacher += share * (student - teacher), for all of their weights and running statistics."""
+    its, theirs = ([x for x in each.state_dict().values() if x.is_floating_point()] for each in (teacher, student))
+    torch._foreach_lerp_(its, theirs, share)  # a `_foreach` function does the same to each tensor of a list
+
+
+# ---- 3. The vision transformer ---------------------------------------------------------------------
 # An ordinary ViT. Its parameters have DINO's names, so published weights load as they are.
 
 
@@ -236,8 +216,9 @@ class Encoded(NamedTuple):
 
     def cls_attention(self) -> Tensor:
         """A_c of Eq. 6, (B, N): [cls]'s attention, summed over heads, as shares of the patches."""
-        logits = self.q[:, :, :1] @ self.k.mT / math.sqrt(self.q.shape[-1])  # (B, heads, 1, 1 + N)
-        attention = logits.float().softmax(dim=-1).sum(dim=1)
+        with _full_precision(self.q):
+            logits = self.q[:, :, :1].float() @ self.k.float().mT / math.sqrt(self.q.shape[-1])
+        attention = logits.softmax(dim=-1).sum(dim=1)  # (B, 1, 1 + N)
         to_patches = attention[:, 0, 1:]  # without [cls]'s attention to itself
         return to_patches / to_patches.sum(dim=-1, keepdim=True).clamp(min=1e-30)
 
@@ -246,7 +227,7 @@ class Encoded(NamedTuple):
         # With the heads side by side again, (B, N, D), one product sums over them.
         q = self.q[:, :, 1:].detach().float().transpose(1, 2).flatten(2)
         k = self.k[:, :, 1:].detach().float().transpose(1, 2).flatten(2)
-        with torch.autocast(q.device.type, enabled=False):
+        with _full_precision(q):
             return (q / math.sqrt(self.q.shape[-1])) @ k.mT
 
 
@@ -270,8 +251,11 @@ class Block(nn.Module):
             x = x[:, :1]
             q = q[:, :, :1]
 
-        # Tokens exchange information.
-        attended = F.scaled_dot_product_attention(q, k, v)
+        # Tokens exchange information. The fused form saves memory, but on a CPU its bfloat16 gradient is slow.
+        if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] < 128:
+            attended = (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(dim=-1) @ v
+        else:
+            attended = F.scaled_dot_product_attention(q, k, v)
         branch = self.attn["proj"](attended.transpose(1, 2).flatten(2))
         x = x + (branch if keep is None else branch * keep[0])
 
@@ -300,8 +284,6 @@ class ViT(nn.Module):
         else:
             positions = math.ceil(side**2 / 2 ** (stage - 1))  # §3.5: 784, 392, 196
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + positions, width))
-        if self.reads_images and settings.position_start == "waves":
-            self.pos_embed.data[0, 1:] = waves(math.isqrt(positions), width)
 
         self.blocks = nn.ModuleList(Block(width, settings.heads) for _ in range(depth))
         self.norm = nn.LayerNorm(width, eps=1e-6)
@@ -350,18 +332,7 @@ def initialise(module: nn.Module, std: float = 0.02) -> None:
                 nn.init.zeros_(layer.bias)
 
 
-def waves(side: int, width: int) -> Tensor:
-    """Sines and cosines of each patch's row and column, (side², width): near patches start alike."""
-    count = math.ceil(width / 4)
-    # The fastest wave turns a quarter a patch, and the slowest about a quarter over the whole side.
-    angles = torch.arange(side)[:, None] * math.pi / 2 * side ** -(torch.arange(count) / count)
-    line = torch.cat([angles.sin(), angles.cos()], dim=1) / 2  # (side, width / 2)
-    of_row = line.repeat_interleave(side, dim=0)
-    of_column = line.repeat(side, 1)
-    return torch.cat([of_row, of_column], dim=1)[:, :width]
-
-
-# ---- 3. The cascade --------------------------------------------------------------------------------
+# ---- 4. The cascade --------------------------------------------------------------------------------
 
 
 class Flow(NamedTuple):
@@ -382,7 +353,7 @@ class Cascade(nn.Module):
         self.image_size = settings.view_size()
         self.test_crop = settings.test_crop
         depths = [settings.depth, settings.stage2_depth, settings.stage2_depth]
-        self.sets = nn.ModuleList(ViT(settings, depths[i], stage=i + 1) for i in range(stages))  # the paper's word
+        self.sets = nn.ModuleList(_make_vit(settings, depths[i], i + 1) for i in range(stages))  # the paper's word
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised images (B, 3, H, W) to the last transformer's [cls] token, (B, D)."""
@@ -390,6 +361,7 @@ class Cascade(nn.Module):
 
     def stages(self, images: Tensor) -> Tensor:
         """Normalised images (B, 3, H, W) to every transformer's [cls] token, (B, stages, D)."""
+        spectral.check_shapes(BCHW=images)
         outputs, _ = self.run(Flow(images), 0, len(self.sets))
         return torch.stack([encoded.tokens[:, 0] for encoded in outputs], dim=1)
 
@@ -451,7 +423,101 @@ class Cascade(nn.Module):
         return torch.cat(pooled), torch.cat(labels), torch.cat(joined)
 
 
-# ---- 4. The two stages -----------------------------------------------------------------------------
+# ---- 5. The two stages -----------------------------------------------------------------------------
+
+
+class Objective(nn.Module):
+    """All that trains one transformer: the student's and teacher's heads, the centre and the surrogates."""
+
+    centre: Tensor
+
+    def __init__(self, s: FirstSettings, classes: int, first: bool) -> None:
+        super().__init__()
+        # A loss with weight 0 gets nothing to train: DistributedDataParallel refuses unused parameters.
+        self.settings, self.first = s, first
+        self.head = Head(s).requires_grad_(s.dino_weight > 0 or s.class_weight > 0)
+        self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
+        self.register_buffer("centre", torch.zeros(s.head_out))  # the teacher's running mean output
+        self.seen: list[Tensor] = []  # the teacher's outputs since the last update
+
+        # Eq. 2. One surrogate a class, Gaussian at first, and trained like any other weight. A class
+        # surrogate describes the head's output; a patch surrogate, in stage 1 alone, describes F_p.
+        self.surrogates = nn.ParameterDict()
+        if s.class_weight:
+            self.surrogates["class"] = nn.Parameter(s.surrogate_std * torch.randn(classes, s.head_out))
+        if s.patch_weight and first:
+            self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
+
+        self.classifier = nn.Linear(s.width, classes) if s.ce_weight else None  # Table 6's baseline
+
+    def forward(
+        self, student: Tensor, teacher: Tensor | None, patches: Tensor | None, labels: Tensor, epoch: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Eq. 9 for the first transformer, or a later one's share of Eq. 10; and the terms to log.
+
+        `student` (B, V, D) and `teacher` (B, 2, D) are [cls] tokens; `patches` is F_p, (B, 2, D).
+        """
+        s = self.settings
+        released = s.surrogate_loss == "released"
+        logits = self.head(student)  # (B, V, K)
+        losses = {}  # each is (weight, term). Whatever is put here is trained, and logged
+        watched = {}  # measures of health, which are only logged
+
+        # The paper prints α = 1 and β = 0.1. Its code scales both, so stage 1 really uses 16 and 1.6.
+        # In stage 2 it sums the class loss over the 30 images on one GPU, where we take the mean.
+        alpha, beta = s.class_weight, s.patch_weight
+        if released:
+            alpha *= 16 if self.first else 30
+            beta *= 16 if epoch < 250 else 0  # that code also ends the patch loss here
+
+        # Eq. 1. Student and teacher could agree trivially, on one output for all images. Taking
+        # away the centre keeps any one attribute from winning always. A temperature below the
+        # student's keeps the outputs from going flat. DINO lives between the two.
+        if teacher is not None:
+            teacher_logits = self.teacher_head(teacher)
+            if self.training:
+                self.seen.append(teacher_logits)
+            cold, warm = s.teacher_temperature  # a sharp start keeps the first epochs stable
+            temperature = cold + (warm - cold) * min(epoch / 30, 1)
+            target = ((teacher_logits - self.centre) / temperature).softmax(dim=-1)
+            prediction = (logits / STUDENT_TEMPERATURE).log_softmax(dim=-1)
+            losses["dino"] = s.dino_weight, dino_loss(prediction, target)
+            watched["teacher_entropy"] = entropy(target)
+            # In either collapse, an image's output says nothing about the image, and this is 0.
+            watched["teacher_information"] = entropy(target.mean(dim=(0, 1))) - watched["teacher_entropy"]
+
+        # Eq. 5, on the global views alone: a local one may miss the object that the label names.
+        if "class" in self.surrogates:
+            z = self.surrogates["class"]
+            attributes = logits[:, :2] / (s.surrogate_temperature if released else STUDENT_TEMPERATURE)
+            of_each_image = F.embedding(labels, z)  # z[labels], (B, K)
+            losses["class"] = alpha, surrogate_loss(attributes, of_each_image, released)
+            # This loss is also 0 if all classes share one surrogate, so watch how far apart they are.
+            watched["class_spread"] = z.std(dim=0).mean() / s.surrogate_std
+
+        # Eq. 7. The same for the patch tokens, which have no head: the softmax is over their D features.
+        if patches is not None:
+            z = self.surrogates["patch"]
+            losses["patch"] = beta, surrogate_loss(patches, F.embedding(labels, z), released)
+            watched["patch_spread"] = z.std(dim=0).mean()
+
+        if self.classifier is not None:
+            scores = self.classifier(student[:, :2]).flatten(0, 1)
+            losses["ce"] = s.ce_weight, F.cross_entropy(scores, labels.repeat_interleave(2))
+
+        loss = torch.stack([weight * term for weight, term in losses.values()]).sum()
+        return loss, {name: term for name, (_, term) in losses.items()} | watched
+
+    def move_centre(self) -> None:
+        """Move the centre towards the teacher's mean output over all of a step's images."""
+        if not self.seen:
+            return
+        mean = torch.cat(self.seen).mean(dim=(0, 1))
+        if dist.is_available() and dist.is_initialized():  # each process saw a part of the batch
+            dist.all_reduce(mean)
+            mean /= dist.get_world_size()
+        self.centre.lerp_(mean, 1 - CENTRE_MOMENTUM)
+        self.seen.clear()
 
 
 class Phase(nn.Module):
@@ -469,8 +535,7 @@ class Phase(nn.Module):
         self.frozen = int(name[-1]) - 1  # how many transformers are already trained
 
         self.student = make_model(name, s)
-        if start:  # the transformers that `start` lacks stay random
-            self.student.load_state_dict({**self.student.state_dict(), **start})
+        self.student.load_state_dict(self.student.state_dict() | (start or {}))  # what `start` lacks stays random
         frozen = self.student.sets[: self.frozen].requires_grad_(False)
 
         # The teacher starts as a copy of the student. `memo` makes it share the frozen transformers.
@@ -478,7 +543,7 @@ class Phase(nn.Module):
         self.teacher.requires_grad_(False)
 
         trained = range(self.frozen, len(self.student.sets))
-        self.objectives = nn.ModuleList(Objective(s, classes, first=index == 0) for index in trained)
+        self.objectives: Any = nn.ModuleList(Objective(s, classes, first=index == 0) for index in trained)
 
         if self.frozen:  # stage 2 runs only the start of a longer schedule
             epochs, schedule, warmup = s.stage2_epochs, s.stage2_schedule, s.stage2_warmup_epochs
@@ -495,6 +560,7 @@ class Phase(nn.Module):
     def forward(self, views: list[Tensor], labels: Tensor, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         """Eq. 9 or 10, and its terms, from global views (B, 2, 3, H, W), local ones if any, and labels (B,)."""
         s = self.settings
+        _require(views[0].shape[1] == 2, "the first tensor holds each image's two global views")
         batch = len(labels)
         epoch = step / self.epoch_steps
         start, stop = self.frozen, len(self.student.sets)  # the transformers in training
@@ -504,6 +570,7 @@ class Phase(nn.Module):
         # stage 1 there are none, so the flows are the images themselves.
         flows = []
         for view in views:
+            spectral.check_shapes(BVCHW=view, B=labels)
             images = Flow(view.flatten(0, 1))  # (B × views, 3, H, W)
             with torch.no_grad():
                 _, flow = self.student.run(images, 0, start)
@@ -523,42 +590,22 @@ class Phase(nn.Module):
 
         patches = None
         if with_patches:
-            patches = patch_feature(student_global[0]).float().unflatten(0, (batch, 2))  # Eq. 6
+            patches = patch_feature(student_global[0]).unflatten(0, (batch, 2))  # Eq. 6
 
         def cls_tokens(encoded: Encoded) -> Tensor:
             return encoded.tokens[:, 0].float().unflatten(0, (batch, -1))  # (B, views, D)
 
-        # The teacher starts sharp, which keeps the first epochs stable, and softens over 30 of them.
-        cold, warm = s.teacher_temperature
-        temperature = cold + (warm - cold) * min(epoch / 30, 1)
-
-        # Each transformer has heads and surrogates of its own, in float32, and their losses add up.
-        weights = self.loss_weights(epoch)
+        # Each transformer has heads and surrogates of its own, and their losses add up.
         losses = []
         log = {}
         for i, objective in enumerate(self.objectives):
             student_cls = torch.cat([cls_tokens(run[i]) for run in (student_global, *student_local)], dim=1)
             teacher_cls = cls_tokens(teacher[i]) if teacher else None
-            with torch.autocast(labels.device.type, enabled=False):
-                terms = objective(student_cls, teacher_cls, patches, labels, temperature)
-            for name, term in terms.items():
-                log[f"{name}{start + i + 1}"] = term.detach()
-                if name in weights:  # the others are only watched
-                    losses.append(weights[name] * term)
+            with _full_precision(labels):
+                loss, terms = objective(student_cls, teacher_cls, patches, labels, epoch)
+            losses.append(loss)
+            log.update({f"{name}{start + i + 1}": term.detach() for name, term in terms.items()})
         return torch.stack(losses).sum(), log
-
-    def loss_weights(self, epoch: float) -> dict[str, float]:
-        """Eq. 9 is DINO + α class + β patch. Eq. 10, for the later transformers, is DINO + α class."""
-        s = self.settings
-        alpha, beta = s.class_weight, s.patch_weight
-        # The paper prints α = 1 and β = 0.1. Its code scales both, so stage 1 really uses 16 and 1.6.
-        # In stage 2 it sums the class loss over the 30 images on one GPU, where we take the mean.
-        if s.surrogate_loss == "released":
-            alpha *= 30 if self.frozen else 16
-            beta *= 16
-            if epoch >= 250:  # that code also ends the patch loss here
-                beta = 0.0
-        return {"dino": s.dino_weight, "class": alpha, "patch": beta, "ce": s.ce_weight}
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         """Eq. 3 and 4 by AdamW. `update` gives each of the three groups its rate and decay."""
@@ -572,7 +619,7 @@ class Phase(nn.Module):
                 biases.append(parameter)
             else:
                 weights.append(parameter)
-        return torch.optim.AdamW([{"params": weights}, {"params": biases}, {"params": surrogates}], fused=True)
+        return _make_adamw([{"params": weights}, {"params": biases}, {"params": surrogates}], self.student)
 
     @torch.no_grad()
     def update(
@@ -584,7 +631,6 @@ class Phase(nn.Module):
         """
         s = self.settings
         progress = step / self.schedule_steps
-        objectives = [module for module in self.objectives if isinstance(module, Objective)]
 
         # 1. DINO's schedules: the rate warms up and then falls, while the weight decay rises.
         if step < self.warmup_steps:
@@ -600,11 +646,10 @@ class Phase(nn.Module):
 
         # 2. The attributes stand still for the first epoch, while the features are still noise.
         if step < self.epoch_steps:
-            for objective in objectives:
+            for objective in self.objectives:
                 objective.head.last_layer.weight.grad = None
 
-        # 3. Clip each gradient to length 3 on its own, except the surrogates'. (A `_foreach`
-        # function does the same to each tensor of a list, in one call.)
+        # 3. Clip each gradient to length 3 on its own, except the surrogates'.
         gradients = [p.grad for p in weights["params"] + biases["params"] if p.grad is not None]
         lengths = torch.stack(torch._foreach_norm(gradients))
         shrink = (3 / (lengths + 1e-6)).clamp(max=1)
@@ -616,33 +661,9 @@ class Phase(nn.Module):
         # 5. The teacher moves a little towards the student, and ever less (§3.2).
         share = 1 - cosine(s.teacher_momentum, 1, progress)
         _move_towards(self.teacher.sets[self.frozen :], self.student.sets[self.frozen :], share)
-        for objective in objectives:
+        for objective in self.objectives:
             _move_towards(objective.teacher_head, objective.head, share)
             objective.move_centre()
-
-    def diagnose(self, terms: dict[str, float], step: int) -> list[str]:
-        """Warnings about failures that look like success, from the logged terms."""
-        # Healthy surrogates also draw together in the end, so only an early fall counts. Simulated,
-        # the published run's spread is 0.29 at epoch 20 (step 6,000), and a failed run's is 0.13.
-        early = step <= min(6000, 20 * self.epoch_steps)
-        settled = step > max(self.warmup_steps, self.steps / 4)
-        warnings = []
-        for name, value in terms.items():
-            if name.startswith("class_spread") and early and value < 0.2:
-                warnings.append(
-                    "the classes' surrogates have drifted together early, so labels teach little: "
-                    "lower --surrogate-lr and --surrogate-decay"
-                )
-            if name.startswith("teacher_information") and settled and value < 0.01:
-                warnings.append(
-                    "the teacher has collapsed and gives every image the same output: "
-                    "lower --teacher-temperature or --lr"
-                )
-        return warnings
-
-    def measure(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """Scores on held-out images of the base classes. This method holds none out."""
-        return {}
 
     def export(self) -> dict[str, Cascade]:
         """The models from images to features. The paper evaluates the student."""
@@ -670,18 +691,13 @@ def cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def _move_towards(teacher: nn.Module, student: nn.Module, share: float) -> None:
-    """teacher += share * (student - teacher), for every parameter."""
-    torch._foreach_lerp_(list(teacher.parameters()), list(student.parameters()), share)
-
-
-# ---- 5. Settings -----------------------------------------------------------------------------------
+# ---- 6. Settings -----------------------------------------------------------------------------------
 # The defaults are the paper's. Each setting is a flag of `train.py hct`; its source is in brackets.
 # `FirstSettings` are those that a finished stage 1 has fixed; `Settings` adds the rest.
 
 
-def _setting(default: Any, meaning: str, kw_only: bool = False) -> Any:
-    return field(default=default, metadata={"help": meaning}, kw_only=kw_only)
+def _setting(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
 
 
 @dataclass(frozen=True)
@@ -693,7 +709,6 @@ class FirstSettings:
     depth: int = _setting(12, "blocks of the first transformer (ViT-S)")
     heads: int = _setting(6, "attention heads (ViT-S; ViT-Ti has 3)")
     position_grid: int = _setting(0, "side of the position embedding; 0 fits a global view (DINO)")
-    position_start: Literal["noise", "waves"] = _setting("noise", "its first values; waves speed short runs (DINO)")
     drop_path: float = _setting(0.1, "chance that the student skips a branch of its last block (DINO)")
     head_hidden: int = _setting(2048, "width of the projection head's MLP; 0: a linear layer instead (DINO)")
     head_bottleneck: int = _setting(256, "its output (DINO)")
@@ -714,8 +729,13 @@ class FirstSettings:
     surrogate_loss: Literal["released", "paper"] = _setting("released", "which reading of Eq. 5 and 7")
     surrogate_temperature: float = _setting(1.0, "of the head's output in the released Eq. 5 (released: none)")
     surrogate_std: float = _setting(1.0, "of the class surrogates at first; large ones are sharp targets (released)")
-    surrogate_lr: float = _setting(1.0, "γ2 / γ1, the surrogates' rate over the weights' (Eq. 4; released)")
-    surrogate_decay: float = _setting(1.0, "their weight decay over the weights' (released)")
+    # The authors' code never averages the surrogates' gradients, so each of their 8 GPUs has a copy, moved by
+    # an eighth of the images. One shared copy at their rate draws the classes together much sooner. This
+    # slower rate matches the drift of eight in a simulation, and keeps their rate × decay.
+    surrogate_lr: float = _setting(
+        0.6, "γ2 / γ1, the surrogates' rate over the weights' (Eq. 4; released: 1, 8 copies)"
+    )
+    surrogate_decay: float = _setting(1.67, "their weight decay over the weights' (released: 1)")
 
     teacher_momentum: float = _setting(0.996, "of the teacher's moving average, rising to 1 (DINO)")
     teacher_temperature: tuple[float, float] = _setting((0.04, 0.07), "at first and after 30 epochs (DINO)")
@@ -724,6 +744,12 @@ class FirstSettings:
     warmup_epochs: float = _setting(40, "of the learning rate; at most half the schedule (released)")
     batch_size: int = _setting(128, "images a step, over all processes (released)")
     lr: float = _setting(2e-3, "γ1, AdamW's peak learning rate (released)")
+
+    # These are section 8's, and are off by default.
+    position_start: Literal["noise", "waves"] = _setting("noise", "the position embedding's first values (ours: waves)")
+    stem: int = _setting(0, "3×3 convolutions in the place of the patch embedding, one or more a halving (ours)")
+    muon: float = _setting(0.0, "train the transformers' matrices by Muon, at this multiple of AdamW's rate (ours)")
+    mirror_pooling: bool = _setting(False, "embed an image with its mirror image, except in training (ours)")
 
     def view_size(self, scale: float = 1.0) -> int:
         """The side of a view in pixels: `scale` of the image size, to the nearest whole patch."""
@@ -737,7 +763,7 @@ class Settings(FirstSettings):
     pooling: Literal["spectral", "released", "grid"] = _setting("spectral", "Eq. 8, ours or released; or a grid")
     solver: Literal["eigh", "filter"] = _setting("eigh", "exact eigenvectors (Algorithm 1), or a faster approximation")
     seeding: Literal["farthest", "kmeans++"] = _setting(
-        "farthest", "each new centre is the farthest point (released), or drawn at random (Algorithm 1)", kw_only=True
+        "farthest", "each new centre is the farthest point (released), or drawn at random (Algorithm 1)"
     )
     one_by_one: bool = _setting(False, "train the second transformer, then the third (Table 10)")
     stage2_depth: int = _setting(12, "blocks of each later transformer (Table 4: ViT-S)")
@@ -757,16 +783,17 @@ class Settings(FirstSettings):
         _require(self.width % self.heads == 0, "--width must be a multiple of --heads")
         _require(smallest_view >= 2 * self.patch, "views need 2 x 2 patches: raise --image-size or lower --patch")
         _require(self.drop_path < 1, "--drop-path must be below 1")
-        _require(max(self.colour, self.local_scale) <= 1, "--colour and --local-scale are at most 1")
-        _require(max(self.test_crop, self.teacher_momentum) <= 1, "--test-crop and --teacher-momentum are at most 1")
+        shares = self.colour, self.local_scale, self.test_crop, self.teacher_momentum
+        _require(max(shares) <= 1, "--colour, --local-scale, --test-crop and --teacher-momentum are at most 1")
         _require(min(self.teacher_temperature) > 0, "--teacher-temperature must be above 0")
-        _require(0 < self.global_area[0] <= self.global_area[1] <= 1, "--global-area must rise within 0 to 1")
-        _require(0 < self.local_area[0] <= self.local_area[1] <= 1, "--local-area must rise within 0 to 1")
+        for low, high in (self.global_area, self.local_area):
+            _require(0 < low <= high <= 1, "--global-area and --local-area must rise within 0 to 1")
         _require(
             self.dino_weight + self.class_weight + self.ce_weight > 0,
             "one of --dino-weight, --class-weight and --ce-weight must be above 0",
         )
         _require(self.pooling != "released" or self.solver == "eigh", "--pooling released needs --solver eigh")
+        _require(not self.stem or 2**self.stem % self.patch == 0, "--stem must be able to halve --patch down to 1")
 
 
 def _require(condition: bool, message: str) -> None:
@@ -774,35 +801,14 @@ def _require(condition: bool, message: str) -> None:
         raise spectral.Refusal(message)
 
 
-# The authors' code never averages the surrogates' gradients, so their run on 8 GPUs had eight copies,
-# each moved by an eighth of the images. One shared copy at their rate draws together much sooner, as
-# fast as in a run of their code that scored 63% and not 71%. In a simulation, this slower rate
-# follows the published drift, with the same rate × decay. It has not been run at full scale.
-PAPER: dict[str, Any] = dict(surrogate_lr=0.6, surrogate_decay=1.67)
+# ---- 7. What `train.py` asks of a method -----------------------------------------------------------
+# None of these names is needed to use the classes above. `dcap.py` has the same, and section 8
+# has `make_model` and `PRESETS`.
 
-# Chosen on CIFAR-FS's validation classes. With minutes to spend, labels must teach fast.
-SMALL: dict[str, Any] = {
-    # A tiny transformer, with a linear head.
-    **dict(image_size=32, patch=8, width=96, depth=4, heads=3, position_start="waves", drop_path=0.0),
-    **dict(head_hidden=0, head_bottleneck=96, head_out=1024, teacher_momentum=0.99),
-    # Few and mild views.
-    **dict(local_scale=0.5, local_views=0, global_area=(0.6, 1.0), colour=0.25, test_crop=1.0),
-    # Surrogates that are sharp, heavy and slow: at the weights' own rate they drift together.
-    **dict(class_weight=2.0, surrogate_temperature=0.1, surrogate_std=20.0, surrogate_lr=0.03, surrogate_decay=0.0),
-    **dict(epochs=14, warmup_epochs=0.5, batch_size=64, lr=1.5e-3),
-    **dict(stage2_depth=1, stage2_epochs=0.5, stage2_schedule=0, stage2_warmup_epochs=0.05),
-    **dict(stage2_batch_size=64, stage2_lr=1e-3),
-}
-
-# ---- 6. What `train.py` asks of a method -----------------------------------------------------------
-# `harness/methods.py` describes these names. None of them is needed to use the classes above.
-
-PRESETS = {"paper": PAPER, "small": SMALL}
-DEMO: dict[str, Any] = dict(epochs=6)
-PHASES = ("stage1", "stage2")
+PHASES = ("stage1", "stage2")  # what --phase calls the first and the second
 TEST_TASKS = 10_000  # §4.2
 TEST_ALL_QUERIES = True  # §4.2: every other image of a class is a query
-CLASS_WEIGHTS: tuple[str, ...] = ()  # the surrogates are no part of the exported model
+CLASS_WEIGHTS = ()  # the surrogates are no part of the exported model
 
 
 def phase_names(settings: Settings, shots: tuple[int, ...]) -> list[str]:
@@ -834,38 +840,173 @@ def feed(name: str, s: Settings) -> dict[str, Any]:
     return dict(batch_size=s.batch_size if name == "stage1" else s.stage2_batch_size, views=views)
 
 
-def make_model(name: str, settings: Settings, classes: int = 0) -> Cascade:
-    """The model that the phase `name` exports, with random weights."""
-    stages = {"stage1": 1, "stage2": 2 if settings.one_by_one else 3, "stage3": 3}
-    return Cascade(settings, stages[name])
-
-
 make_phase = Phase
 
 
 def architecture(s: Settings) -> dict[str, Any]:
     """The settings that a first transformer's weights fix, and that `--init` therefore takes from them."""
     grid = s.position_grid or s.view_size() // s.patch
-    return dict(patch=s.patch, width=s.width, depth=s.depth, heads=s.heads, position_grid=grid)
+    return dict(patch=s.patch, width=s.width, depth=s.depth, heads=s.heads, position_grid=grid, stem=s.stem)
 
 
-def unused(s: Settings, first_trained: bool) -> dict[str, str]:
-    """Why settings have no effect, given the others and whether the run trains stage 1 itself."""
-    reasons = {}
-    if not first_trained:
-        reasons["epochs warmup_epochs batch_size lr patch_weight position_start"] = "stage 1 is not trained"
-    if not s.local_views:
-        reasons["local_scale local_area"] = "--local-views is 0"
-    if not s.dino_weight:
-        reasons["local_views local_scale local_area teacher_temperature"] = "--dino-weight is 0"
-    if not s.class_weight:
-        reasons["surrogate_temperature surrogate_std"] = "--class-weight is 0"
-    if not s.class_weight and not s.patch_weight:
-        reasons["surrogate_loss surrogate_lr surrogate_decay"] = "there is no surrogate loss"
-    if not s.class_weight and not s.dino_weight:
-        reasons["head_hidden head_bottleneck head_out"] = "no loss reads the head"
-    if s.surrogate_loss == "paper":
-        reasons["surrogate_temperature"] = "--surrogate-loss is paper"
-    if s.pooling == "grid":
-        reasons["solver seeding"] = "--pooling is grid"
-    return {name: reason for names, reason in reasons.items() for name in names.split()}
+# ---- 8. Not in the paper: recipes for a CPU --------------------------------------------------------
+# The paper trains ViT-S/8 for days on 8 GPUs. Its losses and its pooling stay as they are here, and
+# a few things help a small transformer to learn in an hour.
+
+
+def make_model(name: str, settings: Settings, classes: int = 0) -> Cascade:
+    """The model that the phase `name` exports, with random weights: the paper's, unless the settings ask for more."""
+    stages = {"stage1": 1, "stage2": 2 if settings.one_by_one else 3, "stage3": 3}
+    return (_MirroredCascade if settings.mirror_pooling else Cascade)(settings, stages[name])
+
+
+class _MirroredCascade(Cascade):
+    """Facing says little of a class, so average it away: embed an image and its mirror image."""
+
+    def stages(self, images: Tensor) -> Tensor:
+        return (super().stages(images) + super().stages(images.flip(-1))) / 2
+
+
+def _make_vit(settings: FirstSettings, depth: int, stage: int) -> ViT:
+    """The paper's `ViT`, unless the settings ask for a stem or for waves."""
+    vit = ViT(settings, depth, stage)
+    if stage == 1 and settings.stem:
+        vit.patch_embed["proj"] = _make_stem(settings)
+    if stage == 1 and settings.position_start == "waves":
+        vit.pos_embed.data[0, 1:] = _waves(math.isqrt(vit.pos_embed.shape[1] - 1), settings.width)
+    return vit
+
+
+def _make_stem(s: FirstSettings) -> nn.Module:
+    """Small convolutions in the place of one large one (Xiao et al., 2021): images to a grid of tokens.
+
+    A transformer needs many images to learn that near pixels belong together. A convolution knows it.
+    """
+    stem = nn.Sequential()
+    channels, stride = 3, 1
+    for index in range(1, s.stem + 1):  # halve the map until a cell is a patch, and widen it as it shrinks
+        halve = nn.MaxPool2d(2) if stride < s.patch else nn.Identity()
+        stride = min(2 * stride, s.patch)
+        wider = s.width if index == s.stem else s.width * stride // (2 * s.patch)
+        stem.extend([nn.Conv2d(channels, wider, 3, padding=1, bias=False), halve, nn.BatchNorm2d(wider), nn.GELU()])
+        channels = wider
+    return stem.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # the fastest layout
+
+
+def _waves(side: int, width: int) -> Tensor:
+    """Sines and cosines of each patch's row and column, (side², width): near patches start alike."""
+    count = math.ceil(width / 4)
+    # The fastest wave turns a quarter a patch, and the slowest about a quarter over the whole side.
+    angles = torch.arange(side)[:, None] * math.pi / 2 * side ** -(torch.arange(count) / count)
+    line = torch.cat([angles.sin(), angles.cos()], dim=1) / 2  # (side, width / 2)
+    of_row = line.repeat_interleave(side, dim=0)
+    of_column = line.repeat(side, 1)
+    return torch.cat([of_row, of_column], dim=1)[:, :width]
+
+
+def _make_adamw(groups: list[dict[str, Any]], student: Cascade) -> torch.optim.AdamW:
+    """The paper's AdamW, unless the settings ask for Muon."""
+    if student.settings.muon:
+        return _Muon(groups, student)
+    return torch.optim.AdamW(groups, fused=True)
+
+
+class _Muon(torch.optim.AdamW):
+    """AdamW, but the student's matrices and kernels take orthogonal steps (Jordan et al., 2024).
+
+    A few directions dominate a matrix's gradient, and they limit the rate. With all of a step's
+    singular values near 1, the rare directions learn as fast.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], student: Cascade) -> None:
+        super().__init__(groups)
+        self.multiple = student.settings.muon
+        self.matrices = [layer.weight for layer in student.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        rate, decay = self.multiple * self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
+        for weight in self.matrices:
+            if weight.grad is None:  # it is frozen
+                continue
+            if not self.state[weight]:  # AdamW's `load_state_dict` wants a step in every state
+                self.state[weight] = dict(step=torch.zeros(()), velocity=torch.zeros_like(weight))
+            velocity = self.state[weight]["velocity"].mul_(0.9).add_(weight.grad)
+            direction = (weight.grad + 0.9 * velocity).flatten(1)  # Nesterov's momentum
+            tallness = max(len(direction) / direction.shape[1], 1)  # a tall matrix has shorter rows
+            weight *= 1 - rate * decay
+            weight -= rate * math.sqrt(tallness) * _orthogonalise(direction).view_as(weight)
+            weight.grad = None  # so AdamW passes over it
+        super().step()
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    """Roughly U Vᵀ, for the matrix U S Vᵀ, by five Newton-Schulz steps."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalise(matrix.T).T.contiguous()
+    x = matrix / (matrix.norm() + 1e-7)  # all singular values are now at most 1
+    for _ in range(5):  # an odd polynomial acts on the singular values alone; this one drives them to about 1
+        square = x @ x.T
+        x = 3.4445 * x + (-4.775 * square + 2.0315 * square @ square) @ x
+    return x
+
+
+# Chosen on CIFAR-FS's validation classes. With minutes to spend, labels must teach fast.
+SMALL = dict(
+    # A tiny transformer, with a linear head.
+    image_size=32,
+    width=96,
+    depth=4,
+    heads=3,
+    position_start="waves",
+    drop_path=0.0,
+    head_hidden=0,
+    head_bottleneck=96,
+    head_out=1024,
+    teacher_momentum=0.99,
+    # Few and mild views.
+    local_scale=0.5,
+    local_views=0,
+    global_area=(0.6, 1.0),
+    colour=0.25,
+    test_crop=1.0,
+    # Surrogates that are sharp, heavy and slow: at the weights' own rate they drift together.
+    class_weight=2.0,
+    surrogate_temperature=0.1,
+    surrogate_std=20.0,
+    surrogate_lr=0.03,
+    surrogate_decay=0.0,
+    # Short schedules.
+    epochs=14,
+    warmup_epochs=0.5,
+    batch_size=64,
+    lr=1.5e-3,
+    stage2_depth=1,
+    stage2_epochs=0.5,
+    stage2_schedule=0,
+    stage2_warmup_epochs=0.05,
+    stage2_batch_size=64,
+    stage2_lr=1e-3,
+    val_images=200,
+)
+
+TUNED = dict(
+    SMALL,
+    patch=4,
+    stem=4,
+    width=192,
+    depth=1,
+    muon=25,
+    weight_decay=(0.05, 0.05),
+    patch_weight=1.0,
+    mirror_pooling=True,
+    global_area=(0.4, 1.0),
+    epochs=20,
+    batch_size=128,
+    stage2_epochs=2,
+    stage2_batch_size=128,
+)
+
+PRESETS = {"paper": {}, "small": SMALL, "tuned": TUNED}  # what each changes of the defaults
+DEMO = dict(epochs=6)  # and what `small` changes again on the demo set
+ONE_VIEW = dict(mirror_pooling=False)  # what makes a model embed an image as it is, and only so

@@ -41,6 +41,16 @@ class Refusal(ValueError):
     """Input that cannot be used. Its message is one line, and is meant for the user."""
 
 
+def check_shapes(**tensors: Tensor) -> None:
+    """Refuse what would otherwise broadcast. In `check_shapes(BN=x, BND=y)`, each letter is one size."""
+    sizes: dict[str, int] = {}
+    for letters, tensor in tensors.items():
+        agree = [sizes.setdefault(letter, size) == size for letter, size in zip(letters, tensor.shape, strict=False)]
+        if tensor.ndim != len(letters) or not all(agree):
+            shapes = [f"({', '.join(name)}) is {tuple(each.shape)}" for name, each in tensors.items()]
+            raise Refusal(f"the shapes do not fit: {'; '.join(shapes)}")
+
+
 # ---- 1. Algorithm 1, as printed --------------------------------------------------------------------
 
 
@@ -49,7 +59,7 @@ def algorithm_1(
     logits: Tensor,
     adjacency: Tensor,
     k: int,
-    power: float = 2,
+    power: float = math.inf,
     generator: torch.Generator | None = None,
 ) -> Tensor:
     """Spectral tokens pooling for one image, line by line: tokens (N, D) become (k, D).
@@ -57,6 +67,9 @@ def algorithm_1(
     `logits` (N, N) is the attention before its softmax. `adjacency` (N, N) says which tokens are
     neighbours, and each must have one. `power` and `generator` go to `kmeans_plus_plus`.
     """
+    check_shapes(ND=tokens, NN=logits)
+    check_shapes(ND=tokens, NN=adjacency)
+
     # Eq. 8. Two tokens are tied only if they are neighbours, which keeps a cluster in one piece,
     # and then as strongly as they attend to each other. We take logits: attention's probabilities
     # are of the order of 1/N, and a second softmax would turn them all into the same weight.
@@ -89,11 +102,13 @@ def algorithm_1(
     return torch.stack([tokens[labels == cluster].mean(dim=0) for cluster in in_reading_order])
 
 
-def kmeans_plus_plus(points: Tensor, k: int, power: float = 2, generator: torch.Generator | None = None) -> Tensor:
+def kmeans_plus_plus(
+    points: Tensor, k: int, power: float = math.inf, generator: torch.Generator | None = None
+) -> Tensor:
     """Each point's cluster, (N,), by k-means++ (Arthur and Vassilvitskii, 2007) on points (N, d).
 
-    Power 2 is the textbook's. An infinite power always takes the farthest point and needs no
-    random numbers. With half as many clusters as points, it also finds much tighter clusters.
+    Power 2 is the textbook's. An infinite power, which is the authors' code's, always takes the farthest
+    point and needs no random numbers. With half as many clusters as points, it also finds much tighter ones.
     """
     # Seeding. Spread the centres out: draw each with odds of (distance to those so far)^power.
     if power == math.inf:
@@ -152,12 +167,13 @@ def spectral_pool(
     tokens (B, k, D), each old token's cluster (B, N), and the clusters' adjacency (B, k, k).
 
     solver:   "eigh" is exact. "filter" approximates it, several times faster, for k from N/4 to N/2.
-    released: read Eq. 8 as the authors' code does (see `released_projector`).
+    released: as the authors' code does it: their Eq. 8 (see `released_projector`), and their order of clusters.
     power:    as in `kmeans_plus_plus`. By default an image's result depends on that image alone.
     """
+    check_shapes(BND=tokens, BNN=logits)
     batch, n, _ = tokens.shape
-    if logits.shape != (batch, n, n) or adjacency.shape not in ((n, n), (batch, n, n)):
-        raise Refusal(f"{n} tokens need logits ({batch}, {n}, {n}) and an adjacency ({n}, {n})")
+    if adjacency.shape not in ((n, n), (batch, n, n)):
+        raise Refusal(f"{n} tokens need an adjacency ({n}, {n}), or one for each image")
     if not 1 <= k <= n:
         raise Refusal(f"cannot pool {n} tokens into {k}: k must be from 1 to {n}")
     if solver not in ("eigh", "filter"):
@@ -199,6 +215,10 @@ def spectral_pool(
             first = torch.ones_like(lengths).multinomial(1, generator=generator)[:, 0]
         centres = seed_centres(distances, first, k, power, generator)
         labels = kmeans(distances, centres, steps=30 if solver == "eigh" else 1)
+
+        # The authors leave the clusters in the order of their seeding, and trained their position embeddings on it.
+        if not released:
+            labels = _in_reading_order(labels, k)
 
         # For the next pooling: two clusters are neighbours if any of their members are.
         pairs = k * labels[..., None] + at_neighbours(labels, near)  # places in a flat k × k table
@@ -312,6 +332,7 @@ def released_projector(logits: Tensor, near: Tensor, real: Tensor, k: int) -> Te
     masked = to_dense(logits.gather(2, near).where(real, 0), near)
     ties = masked.softmax(dim=2)
     ties = (ties + ties.mT) / 2
+    ties.diagonal(dim1=1, dim2=2).zero_()  # only now, so a token's tie to itself still took a share of the softmax
     scale = ties.sum(dim=2, keepdim=True).rsqrt()
     eigenvectors = torch.linalg.eigh(scale * ties * scale.mT).eigenvectors
     u = scale * eigenvectors[..., -k:]  # it also divides each row by √degree
@@ -369,7 +390,7 @@ def step_polynomials(degree: int = 7, steps: int = 257) -> np.ndarray:
     to_powers = np.zeros((degree + 1, degree + 1))
     for i in range(degree + 1):
         to_powers[i, : i + 1] = np.polynomial.chebyshev.cheb2poly([0] * i + [1])  # T_i
-    return np.asarray(series @ to_powers)
+    return series @ to_powers
 
 
 # ---- 5. k-means ------------------------------------------------------------------------------------
@@ -404,16 +425,16 @@ def seed_centres(
 def kmeans(distances: Tensor, centres: Tensor, steps: int = 30) -> Tensor:
     """Line 5: Lloyd's algorithm on squared distances (B, N, N), from the points `centres` (B, k).
 
-    Returns labels (B, N). No cluster is empty, and they are numbered by their first members.
+    Returns labels (B, N). No cluster is empty, and each has the number of its centre.
     """
     batch, k = centres.shape
-    n = distances.shape[1]
-    index = torch.arange(n, device=centres.device).expand(batch, n)
-    first_rows = n * torch.arange(batch, device=centres.device)
+    first_rows = distances.shape[1] * torch.arange(batch, device=centres.device)
 
     to_centres = F.embedding(centres + first_rows[:, None], distances.flatten(0, 1))  # (B, k, N)
     labels = to_centres.min(dim=1).indices
-    labels.scatter_(1, centres, index[:, :k])  # a centre that has a twin still keeps itself
+    labels.scatter_(
+        1, centres, torch.arange(k, device=centres.device).expand(batch, k)
+    )  # a centre that has a twin still keeps itself
 
     for _ in range(steps):
         # |x - mean of C|² is x's mean squared distance to C's members, less half of their mean
@@ -429,8 +450,14 @@ def kmeans(distances: Tensor, centres: Tensor, steps: int = 30) -> Tensor:
         if torch.equal(moved, labels):
             break
         labels = moved
+    return labels
 
-    first_member = torch.full_like(centres, n).scatter_reduce_(1, labels, index, "amin")
+
+def _in_reading_order(labels: Tensor, k: int) -> Tensor:
+    """Labels (B, N) again, with the clusters numbered by their first members."""
+    first_member = (
+        (labels[:, None] == torch.arange(k, device=labels.device)[:, None]).byte().argmax(dim=2)
+    )  # (B, k); of equal values, argmax takes the first
     new_number = first_member.argsort(dim=1).argsort(dim=1)  # each cluster's rank
     return new_number.gather(1, labels)
 

@@ -1,19 +1,15 @@
 """What any training script needs, and nobody has to read to learn a method.
 
-    methods.py      what a method must offer to the loop
-    cli.py          parsers, and refusals as one line
-    flags.py        the flags of `train.py` and `evaluate.py`
-    planning.py     from flags and what a folder holds to one settled `Run`
-    run_data.py     a run's data: read once, checked, and shared between processes
-    processes.py    the device, ranks, signals, loader workers, memory
-    checkpoints.py  the format and its migrations; the run folder, its lock and log
-    recording.py    what a phase leaves behind as it trains
-    results.py      what a result records, and how it is printed and saved
+    cli.py          every flag; refusals as one line
+    planning.py     from flags, data and what a folder holds to one settled `Run`
+    runs.py         what is stored: checkpoints and their migrations, the log, the lock
+    results.py      what a result records, and how it is printed
+    processes.py    the device, ranks, signals, loader workers
 
 Nothing here imports `train.py` or `evaluate.py`.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or __name__ == "harness":  # beside loose files
     import data
@@ -23,4 +19,7 @@ if TYPE_CHECKING or __name__ == "harness":  # beside loose files
 else:  # inside a package
     from .. import data, dcap, hct, spectral
 
-__all__ = ["data", "dcap", "hct", "spectral"]
+Record = dict[str, Any]  # a checkpoint, or a row of results: plain data and tensors, by name
+Refusal = data.Refusal
+
+__all__ = ["Record", "Refusal", "data", "dcap", "hct", "spectral"]

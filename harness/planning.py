@@ -1,109 +1,87 @@
-"""From flags, and what a folder already holds, to one settled `Run`; and which flags make sense together."""
+"""From flags, data and what a folder already holds to one settled `Run`. Every refusal of a run is here."""
 
 import argparse
-import contextlib
-import inspect
-import io
-import shlex
-from dataclasses import asdict, dataclass, field, fields
+import glob
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from . import checkpoints, cli, data, processes
-from .flags import SMALL, RunSettings
-from .methods import METHODS, Method, Record, setting_of
+import numpy as np
+import torch
 
-_PLACES = ("data", "data_dir", "init")  # where things lie, which may change
-
-
-@dataclass
-class Run:
-    """All that a command has decided before it reads any image."""
-
-    args: argparse.Namespace  # what may change on resuming
-    folder: Path
-    method: Method
-    settings: Any  # the method's
-    tasks: RunSettings
-    phases: list[str]  # to be trained by this command
-    init: Record | None  # the checkpoint that --init names
-    record: Record  # what each checkpoint says about the run
-    remarks: list[str] = field(default_factory=list)  # for the user, before training starts
+from . import Record, Refusal, cli, data, processes, results, runs
+from .runs import Run, RunSettings
 
 
 def settle(args: argparse.Namespace) -> Run:
-    """Settle each setting. The later wins: its default, the preset, `--init`, the folder's run, a flag."""
-    method = METHODS[args.method]
+    """Settle a run: first its settings, then its data, then its phases."""
+    method = runs.METHODS[args.method]
     first, second = method.PHASES
-    typed = _typed_settings(args, method)
-    source, preset = data_and_preset(typed)
-    folder = args.out or Path("runs") / f"{args.method}-{Path(source).name}-{preset}"
+    device, workers = processes.start(args.device, args.workers)
+    given: Record = {name: tuple(x) if isinstance(x, list) else x for name, x in vars(args).items() if x is not None}
+    machine = _fill(runs.Machine, given)
 
-    # A run that is resumed remembers its flags.
-    earlier = checkpoints.latest_checkpoint(folder)
+    # 1. The folder. A run that lies there remembers its flags, so only --out has to be typed again.
+    recipe = {"preset", "data", "data_dir", "init", *_names(method.Settings), *_names(RunSettings)}
+    typed = {name: value for name, value in given.items() if name in recipe}
+    source, preset = _data_and_preset(typed)
+    folder = args.out or Path("runs", f"{args.method}-{Path(source).name}-{preset}")
+    earlier = runs.open_run(folder) if runs.phase_files(folder) else {}
     if earlier and earlier["method"] != args.method:
-        earlier = None  # `check_same_run` will refuse it
-    remembered = earlier["run"]["flags"] if earlier else {}
-    source, preset = data_and_preset({**remembered, **typed})
-    has_first = checkpoints.phase_file(folder, first) is not None
+        raise Refusal(f"{folder} holds a run of {earlier['method']}: choose another --out")
+    stored = earlier["settings"] | earlier["run"] if earlier else {}
+    remembered = {name: value for name, value in stored.get("flags", {}).items() if name in recipe}
+    flags = remembered | typed
 
-    # Once all of its phases have begun, a run can do without the --init that it remembers.
-    init, inherited = None, dict[str, Any]()
-    if "init" in typed or ("init" in remembered and Path(remembered["init"]).exists()):
-        init, inherited = read_init({**remembered, **typed}, method)
-    new_classes = earlier["new_classes"] if earlier else _has_other_classes(init, method, typed)
-
-    # A run with nothing to train in its first phase starts with the second.
-    phase = args.phase
-    builds_on_init = "init" in typed or ("init" in remembered and not has_first)
-    if not phase and ((builds_on_init and not new_classes) or _lacks_first(method, {**remembered, **typed})):
-        phase = second
-    remarks = []
-    if phase == second:  # --epochs, --batch-size and --lr belong to the first phase that the command trains
-        for name in ("epochs", "batch_size", "lr"):
-            if name in typed and f"{second}_{name}" in typed:
-                remarks.append(cli.no_effect(name, f"{cli.flag(f'{second}_{name}')} is given too"))
-            if name in typed:
-                typed.setdefault(f"{second}_{name}", typed.pop(name))
-    flags = {**remembered, **typed}
-
-    values = {**_preset_values(method, preset, source), **inherited}
+    # 2. The settings. The later wins: a default, the preset, --init, the folder's run, a flag.
+    source, preset = _data_and_preset(flags)
+    values = method.PRESETS[preset] | (method.DEMO if (source, preset) == ("demo", "small") else {})
     if flags.get("mirror") is False:  # a mirror image is another class, so no preset may pool it with the image
-        values["mirror_pooling"] = False
-    if earlier and preset == data_and_preset(remembered)[1]:
-        kept = _kept_settings(earlier, method, args.phase)
-        remarks += _remark_on_kept(kept, values, typed, method)
-        values.update({**remembered, **kept})
-    values.update(typed)
-    settings, tasks = _fill(method.Settings, values), _fill(RunSettings, values)
+        values |= method.ONE_VIEW
+    init = None
+    if "init" in typed or ("init" in flags and Path(flags["init"]).exists()):  # a begun phase can do without
+        init, inherited = _read_init(flags, method)
+        values |= inherited
+    # With --phase, the second phase's settings may change until it has begun.
+    is_open = args.phase and earlier.get("phase") == first
+    fixed = _names(method.FirstSettings if is_open else method.Settings) + _names(RunSettings)
+    if earlier and preset == _data_and_preset(remembered)[1]:  # so a preset can improve under a run
+        values |= remembered | {name: stored[name] for name in fixed}
+    settings, tasks = _fill(method.Settings, values | typed), _fill(RunSettings, values | typed)
 
-    phases = method.phase_names(settings, tasks.shot)
-    if phase:
-        phases = [name for name in phases if (name == first) == (phase == first)]
+    # 3. The data, and how it relates to what the starting weights have seen.
+    about = dict(asdict(tasks), data=source, data_dir=flags.get("data_dir", data.DATA_DIR), init=flags.get("init"))
+    processes.on_rank_zero(data.locate, source, about["data_dir"])  # only one process may download it
+    splits, classes = _read_splits(about, earlier.get("classes"), method, settings, machine)
+    record = _describe_data(splits, init, earlier, method)
+
+    # 4. The phases. A run with nothing to train in its first phase starts with the second.
+    names, phase = method.phase_names(settings, tasks.shot), args.phase
+    builds_on_init = "init" in typed or ("init" in flags and not runs.phase_file(folder, first))
+    if not phase and (first not in names or (builds_on_init and not record["new_classes"])):
+        phase = second
+    if phase == second:  # --epochs, --batch-size and --lr belong to the first phase that the command trains
+        for name in typed.keys() & {"epochs", "batch_size", "lr"}:
+            typed.setdefault(f"{second}_{name}", typed.pop(name))
+        settings = _fill(method.Settings, values | typed)
+    phases = [name for name in names if not phase or (name == first) == (phase == first)]
     if not phases:
-        raise data.Refusal(f"these settings have no {phase} phase")
+        raise Refusal(f"these settings have no {phase} phase")
 
-    unused = {**method.unused(settings, first in phases or has_first), **unused_by_data(source)}
-    given = [*typed, "cache_gb"] if args.cache_gb is not None else list(typed)
-    remarks += [cli.no_effect(name, unused[name]) for name in given if name in unused]
+    record.update(format=runs.FORMAT, method=args.method, source=runs.source_hash(), settings=asdict(settings))
+    record.update(run=dict(about, flags=remembered | typed), classes=classes, notes=earlier.get("notes", []))
+    dtype = processes.choose_precision(machine.precision, device)
+    run = Run(folder, method, settings, tasks, machine, device, workers, dtype, splits, phases, init, record)
 
-    about = dict(asdict(tasks), data=source, data_dir=flags.get("data_dir", data.DATA_DIR))
-    record = dict(
-        format=checkpoints.FORMAT,
-        method=args.method,
-        settings=asdict(settings),
-        run=dict(about, init=flags.get("init"), flags=flags),
-        new_classes=new_classes,
-        **_origin(init, earlier, new_classes),
-    )
-    return Run(args, folder, method, settings, tasks, phases, init, record, remarks)
-
-
-def _typed_settings(args: argparse.Namespace, method: Method) -> Record:
-    """The flags of this command that are part of the recipe, and not of the machine."""
-    recipe = {"preset", *_PLACES, *_names(method.Settings), *_names(RunSettings)}
-    given = {name: value for name, value in vars(args).items() if name in recipe and value is not None}
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    # 5. All that can be refused is refused now, and not after days of the first phase.
+    forgotten = {name: x for name, x in remembered.items() if name not in [*typed, "data_dir", "preset"]}
+    if forgotten and not (args.out or args.phase):  # the folder's name alone does not show that it is the same run
+        raise Refusal(f"{folder} holds a run with {cli.as_flags(forgotten)}: give that too, or give --out")
+    if earlier:
+        _check_same_run(run, earlier, fixed)
+    for name in phases:
+        _check_phase(run, name)
+    return run
 
 
 def _names(kind: Any) -> list[str]:
@@ -114,226 +92,191 @@ def _fill(kind: Any, values: Record) -> Any:
     return kind(**{name: values[name] for name in _names(kind) if name in values})
 
 
-def data_and_preset(given: Record) -> tuple[str, str]:
-    """`--data` and `--preset`, or their defaults."""
-    source = given.get("data", "demo")
-    return source, given.get("preset", "small" if source == "demo" else "paper")
+def _data_and_preset(flags: Record) -> tuple[str, str]:
+    source = flags.get("data", "demo")
+    return source, flags.get("preset", "small" if source == "demo" else "paper")
 
 
-def unused_by_data(source: str) -> dict[str, str]:
-    """The flags that mean nothing for this `--data`, each with the reason."""
-    reasons = {}
-    if source not in data.CIFAR_CLASSES:
-        reasons["data_dir"] = "it holds only cifar-fs and fc100"
-    if source in data.NAMED:
-        reasons["class_depth"] = reasons["cache_gb"] = f"{source} is not read from folders"
-    return reasons
-
-
-def _preset_values(method: Method, preset: str, source: str) -> Record:
-    if preset != "small":
-        return method.PRESETS[preset]
-    return {**SMALL, **method.PRESETS["small"], **(method.DEMO if source == "demo" else {})}
-
-
-def _lacks_first(method: Method, flags: Record) -> bool:
-    """Do these flags leave the first phase out, as DCAP's `--pretraining none` does?"""
-    choices = {name: value for name, value in flags.items() if isinstance(value, str)}
-    return method.PHASES[0] not in method.phase_names(_fill(method.Settings, choices), (1,))
-
-
-def _second_is_open(earlier: Record, method: Method, phase: str | None) -> bool:
-    """With `--phase`, the second phase's settings may change until it has begun."""
-    return phase is not None and earlier["phase"] == method.PHASES[0]
-
-
-def _kept_settings(earlier: Record, method: Method, phase: str | None) -> Record:
-    """The stored settings. They outrank the preset, so a preset can improve under a run."""
-    names = _names(method.FirstSettings if _second_is_open(earlier, method, phase) else method.Settings)
-    return {**{name: earlier["settings"][name] for name in names}, **asdict(_fill(RunSettings, earlier["run"]))}
-
-
-def _remark_on_kept(kept: Record, values: Record, typed: Record, method: Method) -> list[str]:
-    """A note, if the run differs from what this command would start in an empty folder."""
-    fresh = {**asdict(method.Settings()), **asdict(RunSettings()), **values}
-    others = {name: value for name, value in kept.items() if name not in typed and value != fresh[name]}
-    return [f"note: the run keeps its own {_as_flags(others)}"] if others else []
-
-
-def _as_flags(values: Record) -> str:
-    words = []
-    for name, value in values.items():
-        if isinstance(value, bool):
-            words.append(cli.flag(name if value else f"no_{name}"))
-        else:
-            words += [cli.flag(name), shlex.quote(value) if isinstance(value, str) else cli.show(value)]
-    return " ".join(words)
-
-
-# ---- Building on another run -----------------------------------------------------------------------
-
-
-def read_init(given: Record, method: Any) -> tuple[Record, Record]:
+def _read_init(flags: Record, method: Any) -> tuple[Record, Record]:
     """The first-phase checkpoint that `--init` points at, and the settings that come with its weights."""
-    path, first = Path(given["init"]), method.PHASES[0]
-    init = checkpoints.read_checkpoint(checkpoints.phase_file(path, first) or checkpoints.find_checkpoint(path))
+    path, first = Path(flags["init"]), method.PHASES[0]
+    init = runs.open_run(runs.phase_file(path, first) or path)
     if init["phase"] != first:
-        raise data.Refusal(f"--init needs a {first} checkpoint, and {init['path']} is of {init['phase']}")
+        raise Refusal(f"--init needs a {first} checkpoint, and {init['path']} is of {init['phase']}")
     fixed = method.architecture(method.Settings(**init["settings"]))
-    for name, value in fixed.items():
-        if given.get(name, value) != value:
-            raise data.Refusal(f"the weights of --init have {cli.flag(name)} {value}")
-    return init, {**fixed, "image_size": init["settings"]["image_size"]}
+    if fixed | flags != flags | fixed:  # they disagree somewhere
+        raise Refusal(f"the weights of --init have {cli.as_flags(fixed)}: leave those flags out")
+    return init, dict(fixed, image_size=init["settings"]["image_size"])
 
 
-def _has_other_classes(init: Record | None, method: Method, typed: Record) -> bool:
-    """Do some of `init`'s weights belong to other classes than this run's? Then its first phase must run again."""
-    if init is None or not method.CLASS_WEIGHTS:
-        return False
-    source, data_dir = data_and_preset(typed)[0], typed.get("data_dir", data.DATA_DIR)
-    processes.on_rank_zero(lambda: data.locate(source, data_dir))
-    with contextlib.redirect_stderr(io.StringIO()):  # its warnings will come when the run reads it
-        split = data.load_split(source, "train", data_dir, None, typed.get("class_depth") or 1)
-    return bool(split.classes != init["classes"]["train"])
+def _check_same_run(run: Run, earlier: Record, fixed: list[str]) -> None:
+    """Refuse to go on with a run if its `fixed` settings, or its --init, differ from those in its folder."""
+    then, now = (each["settings"] | each["run"] for each in (earlier, run.record))
+    changes = {name: then[name] for name in fixed if then[name] != now[name]}
+    if changes:
+        raise Refusal(
+            f"{run.folder} holds another run, with {cli.as_flags(changes)}: choose another --out "
+            f"(--init {run.folder} builds on its first phase)"
+        )
+    # --init may have moved, but it may not be other weights. Format 1 knows only whether there was one.
+    if run.init and not (then["init"] and earlier["init_weights"] in (None, run.record["init_weights"])):
+        raise Refusal(f"{run.folder} did not start from the weights that --init now has: choose another --out")
 
 
-def _origin(init: Record | None, earlier: Record | None, new_classes: bool) -> Record:
-    """What a run records of the weights that it started from."""
-    if init is None:
-        return {name: earlier[name] if earlier else None for name in ("outside_data", "init_weights")}
-    outside = init["outside_data"]
-    if new_classes and not outside:
-        outside = Path(init["run"]["data"]).name
-    return dict(outside_data=outside, init_weights=checkpoints.fingerprint(init["model"]))
+# ---- Data ------------------------------------------------------------------------------------------
 
 
-def starting_point(run: Run, name: str) -> tuple[Record | None, Record]:
-    """The checkpoint that the phase `name` is built on, if any; and its own last one, or step 0's blanks."""
-    last_path = run.folder / f"{name}-last.pt"
-    last = checkpoints.read_checkpoint(last_path) if last_path.exists() else None
-    best_path = checkpoints.phase_file(run.folder, name)
-    if best_path and not last:  # unless the run died between its first two files, this would lose a result
-        if (run.folder / "results.json").exists() or checkpoints.read_checkpoint(best_path).get("exported"):
-            raise data.Refusal(f"{run.folder} holds a finished run without {last_path.name}: choose another --out")
+def _read_splits(about: Record, recorded: Any, method: Any, settings: Any, machine: runs.Machine) -> Any:
+    """The splits that a run uses, decoded; and the classes of every split."""
+    used = data.SPLITS if machine.report == "test" else data.SPLITS[:2]
+    splits, classes = data.load_splits(about["data"], used, about["data_dir"], recorded, about["class_depth"])
+    for name in used[1:]:
+        check_tasks(splits[name], name, about["way"], max(about["shot"]) + about["queries"])
 
-    parent = run.method.parent(name, run.settings)
-    parent_path = checkpoints.phase_file(run.folder, parent) if parent else None
-    if parent_path:
-        start = checkpoints.read_checkpoint(parent_path)
-    elif run.init and not (parent and run.record["new_classes"]):
-        start = dict(run.init)
-        if run.record["new_classes"]:
-            tied = run.method.CLASS_WEIGHTS
-            start["model"] = {key: weight for key, weight in start["model"].items() if not key.startswith(tied)}
-    elif run.record["run"]["init"] and not run.init:
-        if last is None:
-            raise data.Refusal(f"{name} starts from {run.record['run']['init']}, which is gone: give --init")
-        return None, last
-    elif parent:
-        remedy = "train that phase first" if run.init else "train that phase first, or give --init"
-        raise data.Refusal(f"{run.folder} has no {parent} checkpoint: {remedy}")
-    else:
-        start = None
-
-    # If what this phase was built on has trained on since, the phase starts again.
-    lineage = checkpoints.lineage_from(start)
-    if last and last["lineage"] == lineage:
-        return start, last
-    history = start["history"] if start else {}
-    return start, dict(phase=name, lineage=lineage, history=history, step=0, best=-1.0, seconds=0.0, training={})
+    # Keep no more pixels than the smallest crop of any phase needs. The test images wait on disk.
+    feeds = [method.feed(name, settings) for name in method.phase_names(settings, about["shot"])]
+    side = max(data.View(**view).side_needed() for feed in feeds for view in feed["views"])
+    for name in used:
+        split = splits[name] = splits[name].decoded(side, 0 if name == "test" else machine.cache_gb * 2**30)
+        data.say(f"{name}: {len(split.classes)} classes, {len(split):,} images of {results.source_size(split.survey)}")
+    if splits["train"].pixels is None:
+        data.say("note: images are read from their files at each step; a larger --cache-gb would keep them in memory")
+    return splits, classes
 
 
-# ---- Resuming --------------------------------------------------------------------------------------
+def _describe_data(splits: Record, init: Record | None, earlier: Record, method: Any) -> Record:
+    """What a run records of its data, and of what its weights saw before. Data is known by what it holds."""
+    train = splits["train"]
+    surveys = {name: split.survey for name, split in splits.items()}
+    digests = {name: torch.tensor(splits[name].digests).unique() for name in ("train", "val")}
+    record: Record = dict(outside_data=None, init_weights=None, new_classes=False, trained_on=[])
 
-
-def unfinished(run: Run) -> list[str]:
-    """The command's phases, from the first that has steps left."""
-    for index, name in enumerate(run.phases):
-        path = run.folder / f"{name}-last.pt"
-        last = checkpoints.read_checkpoint(path, check=False) if path.exists() else None
-        if not last or last["step"] < min(last["steps"], run.args.max_steps or last["steps"]):
-            return run.phases[index:]
-    return []
-
-
-def check_same_run(run: Run, earlier: Record) -> None:
-    """Refuse to go on with a run whose recipe differs from the one in its folder."""
-    if earlier["method"] != run.record["method"]:
-        raise data.Refusal(f"{run.folder} holds a run of {earlier['method']}: choose another --out")
-    _check_same_init(run, earlier)
-
-    free = {"flags", *_PLACES}  # `run_data.note_data` knows the data by its contents
-    if run.args.phase == run.method.PHASES[0] or _second_is_open(earlier, run.method, run.args.phase):
-        free.update(inspect.get_annotations(run.method.Settings))
-    then = {**earlier["settings"], **earlier["run"]}
-    now = {**run.record["settings"], **run.record["run"]}
-    changed = [name for name in now if name not in free and then[name] != now[name]]
-    if not changed:
-        return
-
-    first, second = run.method.PHASES
-    for phase in (first, second):
-        length = setting_of(run.method, phase, "epochs")
-        if changed == [length] and now[length] > then[length]:
-            # The first phase can go on from its weights. The second starts again from the first.
-            epochs = now[length] - then[length] if phase == first else now[length]
-            flags = {name: value for name, value in now["flags"].items() if name != length}
-            if checkpoints.phase_file(run.folder, first):
-                flags["init"] = str(run.folder)
-            flags.update({"phase": phase, length: epochs, "out": f"{run.folder}-more"})
-            if phase == second:  # these would be taken for the second phase's
-                flags = {name: value for name, value in flags.items() if name not in ("epochs", "batch_size", "lr")}
-            raise data.Refusal(
-                f"{run.folder} was scheduled for {cli.flag(length)} {then[length]:g}, and a schedule cannot be "
-                f"stretched; to build on it: python train.py {earlier['method']} {_as_flags(flags)}"
+    if init:
+        # The same names may hide other images. A run without digests can only go by the names.
+        seen = init["digests"].get("train", digests["train"])
+        shared = len(np.intersect1d(seen, train.digests)) / min(len(seen), len(digests["train"]))
+        is_other = init["classes"]["train"] != train.classes or shared < 0.9
+        digests["train"] = torch.cat([digests["train"], seen]).unique()  # all that the weights will have seen
+        record = dict(
+            outside_data=init["outside_data"] or (Path(init["run"]["data"]).name if is_other else None),
+            init_weights=runs.fingerprint(init["model"]),
+            new_classes=is_other and bool(method.CLASS_WEIGHTS),  # then the first phase has to run again
+            trained_on=init["trained_on"],
+        )
+    if earlier:
+        # Format 1 has no surveys, and knows its data by the classes and their size.
+        changed = [name for name in ("train", "val") if earlier["surveys"].get(name, surveys[name]) != surveys[name]]
+        if changed or (earlier["classes"]["train"], earlier["images"]) != (train.classes, len(train)):
+            raise Refusal(
+                f"the {[*changed, 'train'][0]} images have changed, or are other data than the run's, which had "
+                f"{earlier['images']} training images: restore them, or choose another --out"
             )
-    changes = "; ".join(f"{cli.flag(name)} was {then[name]} and is now {now[name]}" for name in changed)
-    raise data.Refusal(f"{run.folder} holds another run ({changes}): choose another --out")
+        record |= {name: earlier[name] for name in record if name != "init_weights" or not init}
+        surveys, digests = earlier["surveys"] | surveys, earlier["digests"] or digests
+
+    trained_on = sorted({*record["trained_on"], *train.classes})
+    record |= dict(surveys=surveys, digests=digests, images=len(train), trained_on=trained_on)
+    for name in [*splits][1:]:
+        for note in results.leaks(record, splits[name], name):
+            data.say(f"note: {note}")
+    return record
 
 
-def _check_same_init(run: Run, earlier: Record) -> None:
-    """`--init` may have moved, or trained on where it lies. It may not be other weights."""
-    if run.init is None:
-        return
-    lineage = checkpoints.lineage_from(run.init)
-    same_steps = earlier["lineage"][: len(lineage)] == lineage
-    same_place = earlier["run"]["init"] == run.record["run"]["init"]
-    if earlier["init_weights"]:
-        same_weights = earlier["init_weights"] == run.record["init_weights"]
-    else:  # format 1 knows no more than this
-        same_weights = earlier["run"]["init"] and same_steps and earlier["outside_data"] == run.init["outside_data"]
-    if not same_weights and (same_steps or not same_place):
-        raise data.Refusal(f"{run.folder} did not start from the weights of this --init: choose another --out")
+def check_tasks(split: data.Split, name: str, way: int, count: int, prefix: str = "") -> None:
+    """Refuse a split that cannot supply `way` classes of `count` images. A phase's flags have a `prefix`."""
+    if len(split.classes) < way:
+        raise Refusal(
+            f"{way}-way tasks need {way} {name} classes, and there are {len(split.classes)}: lower --{prefix}way, "
+            "or score the classes of all splits together, by evaluate.py --split all"
+        )
+    sizes = np.bincount(split.labels)
+    if sizes.min() < count:
+        smallest = split.classes[sizes.argmin()]
+        raise Refusal(
+            f"the {name} class {smallest} has {sizes.min()} images, and a task needs {count}: "
+            f"lower --shot or --{prefix}queries"
+        )
 
 
-# ---- Evaluating ------------------------------------------------------------------------------------
+def protocol_for(checkpoint: Record, given: Record) -> Record:
+    """How to score a run. What is not `given` comes from the run, and from its paper's protocol."""
+    method, run = runs.METHODS[checkpoint["method"]], checkpoint["run"]
+    protocol = dict(
+        data=run["data"],
+        split="test",
+        way=run["way"],
+        shot=run["shot"],
+        queries="all" if method.TEST_ALL_QUERIES else run["queries"],
+        tasks=method.TEST_TASKS,
+        classifier=[checkpoint.get("classifier", "centroid")],  # an import may name its own
+        stage=None,
+        seed=0,
+        teacher=False,
+        one_view=False,
+    )
+    return {name: given.get(name) or default for name, default in protocol.items()}
 
 
-def check_evaluation(args: argparse.Namespace, argv: list[str], is_saved: bool) -> None:
-    """Refuse flags of `evaluate.py` that contradict each other, and warn of those that will do nothing."""
-    labelling = is_saved or args.support
-    if not labelling and (args.query or args.save_classifier):
-        raise data.Refusal(f"{'--query' if args.query else '--save-classifier'} and --support go together")
-    if is_saved and args.support:
-        raise data.Refusal(f"{args.run} is a saved classifier, and has its own support: give a run with --support")
-    if labelling and (len(args.classifier) > 1 or len(args.stage or []) > 1 or args.save_tasks or args.data):
-        raise data.Refusal("labelling takes one --classifier and one --stage, and no --data or --save-tasks")
-    if args.save_classifier and args.save_classifier.is_file() and not checkpoints.is_classifier(args.save_classifier):
-        raise data.Refusal(f"{args.save_classifier} exists and is no classifier: choose another name")
+def split_to_score(
+    checkpoint: Record, name: str, source: str | None, data_dir: str | None = None, class_depth: int | None = None
+) -> data.Split:
+    """A split of `source`, or of the run's own data. Wherever that now lies, it keeps the run's classes."""
+    run, classes = checkpoint["run"], checkpoint["classes"]
+    place, data_dir = source or run["data"], data_dir or run["data_dir"]
+    if not place:
+        raise Refusal(f"{checkpoint['path']} was imported and has no data of its own: give --data")
+    processes.on_rank_zero(data.locate, place, data_dir)
+    is_own = run["class_depth"] > 1 and any(Path(place).rglob(glob.escape(classes["train"][0])))
+    depth = class_depth or (run["class_depth"] if is_own else 1)
+    # This reads every image for its digest. Embedding will read them again, at its model's size.
+    return data.load_split(place, name, data_dir, classes, depth).decoded(64, 0)
 
-    if labelling:
-        names = "split way shot queries tasks seed against one_view data_dir".split()
-        unused = dict.fromkeys(names, "it is for benchmarks")
-    else:
-        unused = unused_by_data(args.data or checkpoints.describe_run(args.run)["run"]["data"])
-        unused.update(dict.fromkeys(("top", "min_score"), "it is for --support and --query"))
-    if labelling and not args.query:
-        unused.update(dict.fromkeys(("min_score", "save_features"), "there is no --query"))
-    if labelling and not args.query and not args.json:
-        unused["top"] = "there is no --query"
-    if is_saved:
-        unused.update(dict.fromkeys(("classifier", "stage", "teacher", "class_depth"), "the saved classifier fixes it"))
-    typed = {word.partition("=")[0] for word in argv}
-    for name, reason in unused.items():
-        if cli.flag(name) in typed:
-            data.say(cli.no_effect(name, reason))
+
+# ---- Phases ----------------------------------------------------------------------------------------
+
+
+def make_batches(run: Run, name: str) -> tuple[data.Batches, data.Split]:
+    """This process's share of the batches that the phase `name` asks for; and the images that it keeps back."""
+    feed, train = run.method.feed(name, run.settings), run.splits["train"]
+    held_of_class = (np.bincount(train.labels) * feed.get("held_out", 0)).astype(int)
+    held = train.places() < held_of_class[train.labels]
+    views = [data.View(**view, mirror=run.tasks.mirror) for view in feed["views"]]
+    episode = (feed["way"] or run.tasks.way, feed["shot"] + feed["queries"]) if "shot" in feed else None
+    batches = data.Batches(train.subset(~held), views, feed["batch_size"], episode, run.tasks.seed, *processes.ranks())
+    return batches, train.subset(held)
+
+
+def _check_phase(run: Run, name: str) -> None:
+    """Refuse a phase whose batches cannot be made, or that would start again over a result."""
+    batches, _ = make_batches(run, name)
+    batch = cli.flag(runs.setting_of(run.method, name, "batch_size"))
+    if batches.batch_size % batches.world:
+        raise Refusal(f"{batches.world} processes cannot share a batch of {batches.batch_size}: change {batch}")
+    if batches.episode:
+        check_tasks(batches.split, "train", *batches.episode, f"{run.method.PHASES[1]}-")
+    elif batches.batch_size > len(batches.split):
+        raise Refusal(f"a batch exceeds the {len(batches.split)} training images: lower {batch}")
+    if runs.phase_file(run.folder, name) and not (run.folder / f"{name}-last.pt").exists():
+        raise Refusal(f"{run.folder} has a result but no {name}-last.pt to go on from: choose another --out")
+
+
+def starting_point(run: Run, name: str) -> tuple[Record, Record]:
+    """The weights that the phase `name` is built with, if any; and its last checkpoint, or step 0's blanks."""
+    path = run.folder / f"{name}-last.pt"
+    start = last = runs.read_checkpoint(path) if path.exists() else {}
+    if not last.get("step"):
+        parent = run.method.parent(name, run.settings)
+        parent_path = runs.phase_file(run.folder, parent)
+        start = runs.read_checkpoint(parent_path) if parent_path else run.init or last
+        has_other_classes = run.record["new_classes"] and not parent_path
+        if not start and run.record["run"]["init"]:
+            raise Refusal(f"{name} starts from {run.record['run']['init']}, which is gone: give --init")
+        if parent and (not start or has_other_classes):
+            raise Refusal(f"{run.folder} has no {parent} checkpoint: train that, or give an --init of these classes")
+
+        # A classifier is new if it is for other classes, or if its own phase kept the weights of step 0.
+        is_new = has_other_classes or (start.get("new_classifier", False) and start["step"] == 0)
+        history = start.get("history", {})
+        last = dict(phase=name, step=0, best=-1.0, seconds=0.0, training={}, history=history, new_classifier=is_new)
+    dropped = run.method.CLASS_WEIGHTS if last["new_classifier"] else ()
+    return {key: weight for key, weight in start.get("model", {}).items() if not key.startswith(dropped)}, last

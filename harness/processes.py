@@ -1,52 +1,51 @@
-"""The machine: its device, the processes that share a run, their signals, workers and memory."""
+"""The machine: its device, the processes that share a run, their signals and workers."""
 
 import contextlib
 import ctypes
-import multiprocessing
 import os
-import pickle
 import platform
 import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import data, dcap, spectral
-
-# What is the user's to mend. Each file that can be copied alone has a `Refusal` of its own.
-REFUSALS = (data.Refusal, dcap.Refusal, spectral.Refusal, OSError)
-_T = TypeVar("_T")
+from . import Refusal, data
 
 # ---- The device ------------------------------------------------------------------------------------
 
 
-def start(name: str | None) -> torch.device:
-    """Choose this process's device and, under torchrun, join the others."""
+def start(name: str | None = None, workers: int | None = None) -> tuple[torch.device, int]:
+    """Choose this process's device and its number of loader workers. Under torchrun, join the others."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise data.Refusal(f"--device is cpu, cuda or cuda:N, not {name}")
+        raise Refusal(f"--device is cpu, cuda or cuda:N, not {name}")
     if name == "cpu":
         device = torch.device("cpu")
         if platform.libc_ver()[0] == "glibc":  # reuse large blocks, or each tensor pays the kernel for fresh pages
             ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX: take all memory from the heap
             ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD: and never shrink it
     else:  # a node's processes take the cards from N upwards
-        index = int(name.partition(":")[2] or 0) + _local_rank()
+        index = int(name[5:] or 0) + int(os.getenv("LOCAL_RANK", 0))
         if index >= torch.cuda.device_count():
-            raise data.Refusal(f"there is no cuda:{index}: this machine has {torch.cuda.device_count()} CUDA devices")
+            raise Refusal(f"there is no cuda:{index}: this machine has {torch.cuda.device_count()} CUDA devices")
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        # gloo carries what lives on the host. The others may wait long while rank 0 reads the data.
+    if int(os.getenv("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        # gloo carries what lives on the host. The others may wait long while rank 0 downloads.
         dist.init_process_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl", timeout=timedelta(hours=2))
-    return device
+    if workers is None:  # on a CPU they would only take cores from the model
+        workers = (
+            0 if name == "cpu" else min(max(data.usable_cores() // int(os.getenv("LOCAL_WORLD_SIZE", 1)) - 1, 1), 12)
+        )
+    return device, workers
 
 
 def hardware(device: torch.device) -> str:
@@ -55,53 +54,27 @@ def hardware(device: torch.device) -> str:
     return f"{ranks()[1]} x {one}"
 
 
-def choose_precision(name: str | None, device: torch.device) -> torch.dtype:
+def choose_precision(name: str, device: torch.device) -> torch.dtype:
     """The type of autocast's products. Emulated bfloat16 would be slower than float32."""
-    if name is None and device.type == "cuda":
+    if name == "auto" and device.type == "cuda":
         name = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    elif name is None:
+    elif name == "auto":
         name = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
+    return getattr(torch, name)
 
 
 @contextlib.contextmanager
-def true_float32() -> Iterator[None]:
-    """By default, CUDA's "float32" convolutions round their inputs to 10 bits (TF32). Not in here."""
-    before = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = False
-    try:
+def true_float32(device: torch.device) -> Iterator[None]:
+    """CUDA's "float32" may round to 10 bits (TF32), and the caller's autocast to 8. Not in here."""
+    with torch.autocast(device.type, enabled=False), contextlib.ExitStack() as stack:
+        # torch has an old switch, which may raise if it is so much as read, and new ones, which an old torch lacks.
+        for owner in ("cudnn", "cudnn.conv", "cudnn.rnn", "cuda.matmul"):
+            name, exact = ("allow_tf32", False) if owner == "cudnn" else ("fp32_precision", "ieee")
+            with contextlib.suppress(AttributeError, RuntimeError):
+                switch = attrgetter(owner)(torch.backends)
+                stack.callback(setattr, switch, name, getattr(switch, name))
+                setattr(switch, name, exact)
         yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Is this how the host or the device says that it is full?"""
-    return isinstance(error, MemoryError) or bool(re.search("out of memory|allocate memory", str(error)))
-
-
-def check_memory(name: str, attempt: Callable[[int], object], accumulate: int, batch: int) -> None:
-    """Refuse a phase whose step does not fit. `attempt(parts)` takes one, with its `batch` in that many parts."""
-
-    def fits(parts: int) -> bool:
-        try:
-            attempt(parts)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            return False
-        return True
-
-    parts = accumulate
-    while not all(gather(fits(parts))):
-        torch.cuda.empty_cache()
-        if parts >= batch:
-            raise data.Refusal(f"{name} is out of memory even with --accumulate {parts}: choose a smaller model")
-        parts = min(2 * parts, batch)
-    torch.cuda.empty_cache()
-    if parts != accumulate:
-        raise data.Refusal(f"a step of {name} is out of memory; it fits with --accumulate {parts}")
 
 
 # ---- Ranks -----------------------------------------------------------------------------------------
@@ -114,133 +87,75 @@ def ranks() -> tuple[int, int]:
     return 0, 1
 
 
-def _local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
-
-
-def _local_world() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
 def gather(value: Any) -> list[Any]:
-    """Every process's `value`, by rank."""
+    """Every process's `value`, by rank. It travels on the host, so the device is not waited for."""
     values = [value] * ranks()[1]
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
 
 
-def _largest(number: int) -> int:
-    """The largest of every process's `number`. It travels on the host, so the device is not waited for."""
-    if ranks()[1] == 1:
-        return number
-    shared = torch.tensor(number)
-    dist.all_reduce(shared, dist.ReduceOp.MAX)
-    return int(shared)
+def stop_together(error: Exception | None) -> None:
+    """If any process has an error, all raise it. Otherwise the rest would wait for that one for hours."""
+    for theirs in filter(None, gather(error)):
+        raise error or theirs  # our own has its traceback
 
 
-def _stop_together(refusal: Exception | None) -> None:
-    """If any process has a refusal, all raise it. Otherwise the rest would wait for that one for hours."""
-    if _largest(int(refusal is not None)):
-        raise next(other for other in gather(refusal) if other is not None)
-
-
-def on_rank_zero(work: Callable[[], object], of_each_node: bool = False) -> None:
-    """Do `work` once while the other processes wait. If it is refused, all of them stop."""
-    rank = _local_rank() if of_each_node else ranks()[0]
-    refusal = None
+def on_rank_zero(work: Callable[..., object], *arguments: Any) -> None:
+    """Do `work(*arguments)` once while the other processes wait. If it fails, all of them stop."""
+    failure = None
     try:
-        if rank == 0:
-            work()
-    except (ValueError, OSError) as error:
-        refusal = error
-    _stop_together(refusal)
-
-
-def share_on_node(make: Callable[[], _T]) -> _T:
-    """Call `make` once on each node, and hand its tensors to the node's other processes in shared memory."""
-    made: list[_T] = []
-    handles: list[bytes] = []
-
-    def make_and_pack() -> None:
-        made.append(make())
-        with _needing_shared_memory("lower --cache-gb"):
-            # This pickler sends a tensor as a handle, which one process with the sender's key can open.
-            handles.extend(bytes(ForkingPickler.dumps(made[0])) for _ in range(_local_world() - 1))
-
-    on_rank_zero(make_and_pack, of_each_node=True)
-    parcels = gather((bytes(multiprocessing.current_process().authkey), handles))
-    if made:
-        return made[0]
-    multiprocessing.current_process().authkey, handles = parcels[ranks()[0] - _local_rank()]
-    received: _T = pickle.loads(handles[_local_rank() - 1])
-    return received
-
-
-@contextlib.contextmanager
-def _needing_shared_memory(remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not re.search(r"shared memory|shm|No space left|unable to (write|resize|mmap)", str(error)):
-            raise
-        raise data.Refusal(f"shared memory is full: enlarge /dev/shm (Docker: --shm-size), or {remedy}") from None
+        if ranks()[0] == 0:
+            work(*arguments)
+    except Exception as error:
+        failure = error
+    stop_together(failure)
 
 
 # ---- Signals ---------------------------------------------------------------------------------------
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Ctrl-C, a scheduler, and a terminal that closes.
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
 
 
-def ignore_signals(worker: int) -> None:
+def _ignore_signals(_: int) -> None:
     """Ctrl-C reaches the loader's workers too, and they must outlive the step in progress."""
-    for number in STOP_SIGNALS:
+    for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 @contextlib.contextmanager
 def catching_signals() -> Iterator[Callable[[], int]]:
-    """Note Ctrl-C or SIGTERM, for the loop to ask about between steps: the signal's number, or 0."""
+    """Note a signal to stop, for the loop to ask about between steps: the signal's number, or 0."""
     noted = [0]
-    before = {}
-    if threading.current_thread() is threading.main_thread():  # no other thread gets signals
-        for number in STOP_SIGNALS:
-            before[number] = signal.signal(number, lambda number, _: noted.append(number))
-    try:
-        yield lambda: _largest(noted[-1])  # all processes must stop at the same step
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with contextlib.ExitStack() as stack:
+        for number in _STOP_SIGNALS:
+            # No other thread gets signals; and what nohup ignores stays ignored.
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
+                before = signal.signal(number, lambda number, _: noted.append(number))
+                stack.callback(signal.signal, number, before)
+        yield lambda: max(gather(noted[-1]))  # all processes must stop at the same step
 
 
 # ---- Loader workers --------------------------------------------------------------------------------
 
 
-def default_workers(device: torch.device) -> int:
-    """Loader workers for a process. On a CPU they would only take cores from the model."""
-    if device.type == "cpu":
-        return 0
-    cores = data.usable_cores() // _local_world()
-    return min(max(cores - 1, 1), 12)
+@dataclass
+class _Guarded(torch.utils.data.Dataset[Any]):
+    """Batches, with an error handed over in a batch's place."""
 
-
-class _Guarded(torch.utils.data.Dataset[data.Batch | Exception]):
-    """Batches, with a refusal handed over in a batch's place."""
-
-    def __init__(self, batches: data.Batches) -> None:
-        self.batches = batches
+    batches: data.Batches
 
     def __getitem__(self, step: int) -> data.Batch | Exception:
         try:
             batch = self.batches[step]
             if torch.utils.data.get_worker_info():
                 # Left to the worker's queue, this would fail in another thread, and the batch would never come.
-                with _needing_shared_memory("lower --workers"):
-                    for tensor in (batch.labels, *batch.crops, *batch.draws):
-                        tensor.share_memory_()
+                for tensor in (batch.labels, *batch.crops, *batch.draws):
+                    tensor.share_memory_()
             return batch
-        except REFUSALS as refusal:
-            return refusal
+        except (ValueError, OSError, RuntimeError) as error:
+            return error
 
 
 @contextlib.contextmanager
@@ -252,17 +167,16 @@ def loading(batches: data.Batches, steps: range, workers: int, device: torch.dev
         sampler=steps,
         num_workers=workers,
         pin_memory=device.type == "cuda",
-        worker_init_fn=ignore_signals,
+        worker_init_fn=_ignore_signals,
     )
 
-    def checked() -> Iterator[data.Batch]:
-        with _needing_shared_memory("lower --workers"):  # an older torch lets the worker die of it
-            for batch in iterator:
-                _stop_together(batch if isinstance(batch, Exception) else None)
-                yield batch
+    iterator: Any = iter(loader)
 
-    with _needing_shared_memory("lower --workers or --cache-gb"):
-        iterator: Any = iter(loader)
+    def checked() -> Iterator[data.Batch]:
+        for batch in iterator:
+            stop_together(batch if isinstance(batch, Exception) else None)
+            yield batch
+
     try:
         yield checked()
     finally:

@@ -1,129 +1,169 @@
-"""What a result records, and how results are printed and saved."""
+"""What a result records, what is known against it, and how it is printed and saved."""
 
+import contextlib
 import io
-import json
 import math
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import checkpoints, data, processes
-from .methods import Record
+from . import Record, Refusal, data, processes, runs
+
+# ---- What a result records -------------------------------------------------------------------------
 
 
-def provenance(checkpoint: Record, stage: int, teacher: bool) -> Record:
+def provenance(checkpoint: Record, stage: int | str, teacher: bool) -> Record:
     """What every result says about the model that gave it."""
+    notes = [*checkpoint["notes"]]
+    if checkpoint["step"] == 0 < checkpoint["steps"]:
+        notes.append(f"{checkpoint['phase']} never beat its starting point on validation, so these are those weights")
     return dict(
         method=checkpoint["method"],
         checkpoint=checkpoint["path"].name,
         stage=stage,
-        chosen=stage == checkpoints.chosen_stage(checkpoint),
+        chosen=stage == runs.chosen_stage(checkpoint),
         teacher=teacher,
         outside_data=checkpoint["outside_data"],
+        notes=notes,
     )
 
 
-def circumstances(checkpoint: Record) -> Record:
-    """What may explain a gap between two runs of one recipe."""
-    survey = checkpoint["surveys"].get("train")
-    return dict(
-        seed=checkpoint["run"]["seed"],
-        source_size=data.Survey(**survey).sizes() if survey else None,
-        phases=checkpoint["history"],
+def describe(checkpoint: Record, stage: int | str, teacher: bool, split: data.Split, name: str) -> Record:
+    """All that a benchmark's row says beside its protocol and its figure."""
+    row, run = provenance(checkpoint, stage, teacher), checkpoint["run"]
+    row["notes"] += [*split.notes, *leaks(checkpoint, split, name)]
+    if checkpoint["surveys"].get(name, split.survey) != split.survey and checkpoint["classes"][name] == split.classes:
+        row["notes"].append(f"these are the run's {name} classes, but another copy of the images: figures will differ")
+
+    # What may explain a gap between two runs of one recipe.
+    training = dict(seed=run["seed"], init=run["init"] and Path(run["init"]).name, source=checkpoint["source"])
+    training.update(source_size=source_size(checkpoint["surveys"].get("train")), phases=checkpoint["history"])
+    images = dict(
+        classes=len(split.classes), fingerprint=split.survey["fingerprint"], source_size=source_size(split.survey)
     )
+    return dict(row, **images, source=runs.source_hash(), training=training)
 
 
-def about_images(checkpoint: Record, split: data.Split, name: str) -> Record:
-    """What a result says about the images that it was scored on. Notes if the run knew others."""
-    survey = split.surveyed()
-    known = checkpoint["surveys"].get(name)
-    if known and known["fingerprint"] != survey.fingerprint and checkpoint["classes"].get(name) == split.classes:
-        data.say(f"note: these are the run's {name} classes, but another copy of the images: figures will differ")
-    return dict(
-        classes=len(split.classes),
-        drawn_from=split.drawn_from or None,
-        fingerprint=survey.fingerprint,
-        source_size=survey.sizes(),
-    )
+def source_size(survey: Record | None) -> str | None:
+    """The shorter sides of a split's images, as in "84 px" or "80 to 400 px"."""
+    return " to ".join(map(str, sorted({survey["smallest"], survey["largest"]}))) + " px" if survey else None
 
 
-def read_rows(path: Path) -> list[Record]:
-    """The rows of a `results.json`, or none if it is missing or damaged: they can be scored again."""
-    try:
-        rows = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return []
-    return rows if isinstance(rows, list) and all(isinstance(row, dict) for row in rows) else []
+def leaks(checkpoint: Record, split: data.Split, name: str) -> list[str]:
+    """What makes the split `name` less new to a model than it should be. Too many copies are refused."""
+    notes = []
+    # Names show a class that was trained on even if its images differ, or are saved in another way.
+    trained_on = set(map(data.key, checkpoint["trained_on"]))
+    is_old = np.array([data.key(label) in trained_on for label in split.classes])
+    if is_old.any():
+        some = ", ".join(np.array(split.classes)[is_old][:12])
+        notes.append(f"{is_old.sum()} of the {name} classes were trained on, so this is no few-shot result: {some}")
+
+    # Digests show a copy under any name: of an image that shaped the model, or of an earlier one of the split.
+    is_copy = np.ones(len(split), bool)
+    is_copy[np.unique(split.digests, return_index=True)[1]] = False
+    for seen in ("train", "val") if name == "test" else ("train",):
+        is_copy |= np.isin(split.digests, checkpoint["digests"].get(seen, []))
+    if name in ("train", "all"):  # these do not claim to be held out, and the note above covers the old classes
+        is_copy &= ~is_old[split.labels]
+    if is_copy.any():
+        copies, sizes = np.bincount(split.labels, is_copy), np.bincount(split.labels)
+        example = split.paths[is_copy & (split.labels == (copies / sizes).argmax())][0]
+        notes.append(
+            f"{is_copy.sum():,} of the {len(split):,} {name} images are copies, of each other or of images "
+            f"that shaped the model, such as {example}"
+        )
+        if is_copy.mean() > 0.1 or any(copies > np.maximum(sizes / 10, 1)):  # the real benchmarks have a few
+            raise Refusal(f"{notes[-1]}. That is over a tenth of a class: remove them")
+    return notes
 
 
-def save(path: Path, **arrays: Any) -> None:
-    """Write arrays as an .npz file, under exactly the name given."""
-    if processes.ranks()[0] == 0:
-        buffer = io.BytesIO()
-        np.savez(buffer, allow_pickle=False, **{name: np.asarray(array) for name, array in arrays.items()})
-        path.parent.mkdir(parents=True, exist_ok=True)
-        checkpoints.write(path, buffer.getvalue())
+def interval_over_seeds(ours: list[float], theirs: list[float]) -> float | None:
+    """The 95% half-width of the difference between two recipes, from the accuracy of each of their runs.
+
+    This is Student's interval, with one variance for both sides. It needs two runs a side.
+    """
+    m, n = len(ours), len(theirs)
+    if min(m, n) < 2:
+        return None
+    freedom = m + n - 2
+    variance = (m * np.var(ours) + n * np.var(theirs)) / freedom
+    t = np.polyval([1.41, 0, 1.59, 2.56, 2.82, 2.37, 1.96], 1 / freedom)  # the 97.5% quantile, to within 0.3%
+    return float(t * math.sqrt(variance / m + variance / n))
 
 
-def print_table(rows: list[Record], top: int = 1) -> None:
-    """Print accuracies, or predictions with their `top` classes, for a person."""
-    _print_columns(_predictions(rows, top) if "label" in rows[0] else _accuracies(rows))
-    _mention_outside_data(rows[0])
+# ---- Files -----------------------------------------------------------------------------------------
 
 
-def _predictions(rows: list[Record], top: int) -> list[list[str]]:
-    lines = [["path", "label", "score", "runners-up" if top > 1 else ""]]
-    for row in rows:
-        best = list(row.get("scores", {}).items())[:top]
-        others = ", ".join(f"{name} {score:.3f}" for name, score in best if name != row["label"] and top > 1)
-        label = "(none)" if row["label"] is None else row["label"]
-        lines.append([row["path"], label, f"{row['score']:.3f}", others])
-    return lines
+def check_output(path: Path | None, name: str) -> None:
+    """An output may replace only a file of its own kind: an .npz or a saved classifier with an entry `name`."""
+    if path and path.is_file() and path.stat().st_size:
+        with contextlib.suppress(Exception):  # a foreign file can raise anything
+            if name in (runs.load(path) if name == "classifier_format" else np.load(path)):
+                return
+        raise Refusal(f"{path} exists and is another kind of file, which would be lost: choose another name")
 
 
-def _accuracies(rows: list[Record]) -> list[list[str]]:
-    print("{method} on {data}, {split} classes: {tasks:,} tasks, {queries} queries a class".format(**rows[0]))
-    if rows[0].get("drawn_from"):
-        print("{classes} of {drawn_from} classes, by our own draw: this is no published split".format(**rows[0]))
-    several = len({row["stage"] for row in rows}) > 1
+def save(path: Path, row: Record, **arrays: Any) -> None:
+    """Write arrays, and a result `row`'s notes, as an .npz under exactly this name. The first array is its kind."""
+    check_output(path, next(iter(arrays)))
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays, outside_data=row["outside_data"] or "", notes=row["notes"])
+    processes.on_rank_zero(runs.write, path, buffer.getvalue())
+
+
+# ---- Tables ----------------------------------------------------------------------------------------
+
+
+def print_accuracies(rows: list[Record]) -> None:
+    """Print a benchmark's rows, for a person."""
+    first = rows[0]
+    _print("{method} on {data}, {split} classes: {tasks:,} tasks, {queries} queries a class".format(**first))
+    if first["training"]["init"]:
+        _print(f"Trained with --init {first['training']['init']}")
     lines = [["checkpoint", "stage", "way", "shot", "classifier", "accuracy", ""]]
     for row in rows:
         remarks = []
-        if "difference" in row:
-            remarks.append("{difference:+.2f} ± {paired_ci95:.2f} against {against}".format(**row))
-        if several and row["chosen"]:
+        if row.get("difference_seeds_ci95") is not None:
+            remarks.append("{difference:+.2f} ± {difference_seeds_ci95:.2f} over seeds, against {against}")
+        elif "difference" in row:  # another training seed can move it by far more
+            remarks.append("{difference:+.2f} ± {paired_ci95:.2f} against {against} (over tasks only, not seeds)")
+        if row["chosen"] and first["stage"] != rows[-1]["stage"]:
             remarks.append("(stage chosen on validation)")
         cells = [str(row[name]) for name in lines[0][:5]]
-        lines.append([*cells, "{accuracy:.2f} ± {ci95:.2f}".format(**row), "  ".join(remarks)])
-    return lines
+        lines.append([*cells, "{accuracy:.2f} ± {ci95:.2f}".format(**row), "  ".join(remarks).format(**row)])
+    _print_columns(lines, rows)
+
+
+def print_labels(rows: list[Record]) -> None:
+    """Print predictions, with the runners-up that their `scores` still hold."""
+    lines = [["path", "label", "score", "runners-up" if len(rows[0]["scores"]) > 1 else ""]]
+    for row in rows:
+        others = [f"{name} {score:.3f}" for name, score in row["scores"].items() if name != row["label"]]
+        label = "(none)" if row["label"] is None else row["label"]
+        lines.append([row["path"], label, f"{row['score']:.3f}", ", ".join(others) if lines[0][3] else ""])
+    _print_columns(lines, rows)
 
 
 def print_check(rows: list[Record], classes: list[str]) -> None:
     """Print what `Classifier.leave_one_out` found: each class's accuracy, the mistakes, and a threshold."""
-    verdicts = defaultdict(list)
-    for row in rows:
-        verdicts[row["filed_as"]].append(row["label"] == row["filed_as"])
+    totals = Counter(row["filed_as"] for row in rows)
+    wrong = [row for row in rows if row["label"] != row["filed_as"]]
+    right = totals - Counter(row["filed_as"] for row in wrong)
     print("Each example, labelled by the others:")
     lines = [["class", "right", "accuracy"]]
     for name in classes:
-        right, total = sum(verdicts[name]), len(verdicts[name])
-        if total:
-            lines.append([name, f"{right} of {total}", f"{100 * right / total:.1f}"])
-        else:
-            lines.append([name, "", "one example, so none to leave out"])
-    _print_columns(lines)
-
-    wrong = [row for row in rows if row["label"] != row["filed_as"]]
+        accuracy = f"{100 * right[name] / totals[name]:.1f}" if totals[name] else "one example, so none to leave out"
+        lines.append([name, f"{right[name]} of {totals[name]}", accuracy])
+    _print_columns(lines, rows)
     if wrong:
         print("\nThese look more like another class; they may be in the wrong folder:")
         lines = [[row["path"], row["filed_as"], row["label"], f"{row['score']:.3f}"] for row in wrong]
-        _print_columns([["path", "filed as", "label", "score"], *lines])
-
+        _print_columns([["path", "filed as", "label", "score"], *lines], [])
     threshold = suggest_threshold(rows)
     print(f"\n95% of the examples score {threshold:.3f} or more. --min-score {threshold:.3f} labels no photo below it.")
-    _mention_outside_data(rows[0])
 
 
 def suggest_threshold(rows: list[Record]) -> float:
@@ -132,15 +172,17 @@ def suggest_threshold(rows: list[Record]) -> float:
     return math.floor(1000 * scores[len(scores) // 20]) / 1000
 
 
-def _print_columns(lines: list[list[str]]) -> None:
-    lines = [[cell if cell.isprintable() else ascii(cell) for cell in line] for line in lines]
+def _print_columns(lines: list[list[str]], rows: list[Record]) -> None:
+    """A table, and under it all that is known against its `rows`."""
+    lines = [list(map(data.printable, line)) for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
+    if rows and rows[0]["outside_data"]:
+        _print(f"These weights saw outside data: {rows[0]['outside_data']}")
+    for note in dict.fromkeys(note for row in rows for note in row["notes"]):
+        _print(f"Note: {note}")
 
 
-def _mention_outside_data(row: Record) -> None:
-    if row["outside_data"]:
-        print(f"These weights saw outside data: {row['outside_data']}")
-    if row.get("against_outside_data"):
-        print(f"The weights of {row['against']} saw outside data: {row['against_outside_data']}")
+def _print(line: str) -> None:
+    print(data.printable(line))

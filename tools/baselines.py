@@ -21,7 +21,7 @@ from torch import Tensor, nn
 def edge_weights(logits: Tensor, adjacency: Tensor, released: bool = False) -> Tensor:
     """S' of Eq. 8 for one image, as a dense symmetric matrix (N, N)."""
     if released:
-        weights = (logits * adjacency).softmax(dim=1)
+        weights = (logits * adjacency).softmax(dim=1).fill_diagonal_(0)
     else:
         weights = (logits + logits.T).masked_fill(~adjacency, -math.inf).softmax(dim=1)
     return (weights + weights.T) / 2

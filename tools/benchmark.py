@@ -27,9 +27,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from . import baselines
 
@@ -39,8 +37,10 @@ if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import hct
     import spectral
     import train
+    from harness import cli, planning, processes
 else:  # installed
     from .. import data, evaluate, hct, spectral, train
+    from ..harness import cli, planning, processes
 
 Job = Callable[[], object]
 Side = Callable[[torch.device], Job]  # sets a job up, in the process that will run it
@@ -58,7 +58,7 @@ def clock(device: torch.device) -> float:
 def serve(side: Side, device: torch.device, pipe: Connection) -> None:
     """Run a side's job whenever asked, and answer with its seconds, peak gigabytes and result."""
     warnings.simplefilter("ignore")
-    ours(device)
+    processes.start(str(device))  # as `train.py` and `evaluate.py` do; every side gets this, the baselines too
     job = side(device)
     while pipe.recv():
         began = clock(device)
@@ -94,11 +94,6 @@ def compare(title: str, sides: dict[str, Side], device: torch.device, rounds: in
         title = ""
 
 
-def ours(device: torch.device) -> None:
-    """Set the process up as `train.py` and `evaluate.py` do. Every side gets this, the baselines too."""
-    evaluate.start(str(device))
-
-
 def count_operators(job: Job) -> int:
     """How many operators a job calls, views aside. On a GPU each costs a launch, however small it is."""
     count = 0
@@ -112,24 +107,6 @@ def count_operators(job: Job) -> int:
     with Counting():  # type: ignore[no-untyped-call]
         job()
     return count
-
-
-def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second in a large matrix product: the best that any training step could reach."""
-    side = 2048 if device.type == "cpu" else 8192
-    matrix, times = torch.randn(side, side, device=device).to(dtype), []
-    for _ in range(8):
-        began = clock(device)
-        torch.mm(matrix, matrix)
-        times.append(clock(device) - began)
-    return 2 * side**3 / min(times)
-
-
-def _count_products(job: Job) -> int:
-    """The operations in a job's matrix products and convolutions."""
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it cannot see into fused attention
-        job()
-    return counter.get_total_flops()
 
 
 # ---- Pooling ---------------------------------------------------------------------------------------
@@ -200,28 +177,19 @@ def training_job(command: str, how: str, device: torch.device) -> Job:
     `how` is "plain" PyTorch, "ours", ours "compiled", or ours "fed" by the loader.
     """
     run = train.plan([*command.split(), "--out", os.devnull])
-    name, settings, split = run.phases[0], run.settings, data.load_split("demo", "train")
-    phase = run.method.make_phase(name, settings, len(split.classes), len(split)).to(device)
-    batches = train.make_batches(run, run.method.feed(name, settings), split)
-    batch, dtype = batches[0], train.choose_precision(run.args.precision, device)
+    name, split = run.phases[0], run.splits["train"]
+    phase = run.method.make_phase(name, run.settings, len(split.classes), len(split)).to(device)
+    batches, _ = planning.make_batches(run, name)
+    batch, dtype = batches[0], run.dtype
     if how == "plain":
         return _plain_step(phase, run.settings, batch, batches.views, dtype, device)
     stepper = train.Stepper(phase, device, dtype)
     if how == "fed":
-        return _fed_step(stepper, batches, device)
+        return _fed_step(stepper, batches, device, run.workers)
 
-    job = partial(stepper, batch, batches.views, 0)
-    least_seconds = _count_products(job) / _product_rate(device, dtype)
     if how == "compiled":
         phase.compile()
-
-    def step() -> str:
-        began = clock(device)
-        job()
-        seconds = clock(device) - began
-        return f"{batch.labels.numel() / seconds:,.1f} images/s, {least_seconds / seconds:.0%} of the product rate"
-
-    return step
+    return partial(stepper, batch, batches.views, 0)
 
 
 def _plain_step(
@@ -246,35 +214,23 @@ def _plain_step(
     return step
 
 
-def _fed_step(stepper: train.Stepper, batches: data.Batches, device: torch.device) -> Job:
-    """A step with its loading, and the shares of it that go to waiting for data and to pooling."""
-    pool, pooling_seconds = spectral.spectral_pool, []
-
-    def timed_pool(*args: Any, **kwargs: Any) -> Any:
-        began = clock(device)
-        result = pool(*args, **kwargs)
-        pooling_seconds.append(clock(device) - began)
-        return result
-
-    spectral.spectral_pool = timed_pool  # in this process alone
-    workers = evaluate.default_workers(device)
+def _fed_step(stepper: train.Stepper, batches: data.Batches, device: torch.device, workers: int) -> Job:
+    """A step with its loading, and the share of it that goes to waiting for data."""
     loader = iter(torch.utils.data.DataLoader(batches, None, sampler=range(10**6), num_workers=workers))
 
     def step() -> str:
-        pooling_seconds.clear()
         began = clock(device)
         batch = next(loader)
         waited = time.perf_counter() - began
         stepper(batch, batches.views, 0)
         seconds = clock(device) - began
-        remark = f"{batch.labels.numel() / seconds:,.1f} images/s, waiting for data {waited / seconds:.1%}"
-        return f"{remark}, pooling {sum(pooling_seconds) / seconds:.1%}" if pooling_seconds else remark
+        return f"{batch.labels.numel() / seconds:,.1f} images/s, waiting for data {waited / seconds:.1%}"
 
     return step
 
 
 def training(args: Any, device: torch.device) -> None:
-    """A step of each method against plain PyTorch, and the share of stage 2 that is pooling."""
+    """A step of each method against plain PyTorch, and stage 2 with each solver."""
     few = 1 if device.type == "cpu" else 16  # the large models' batches, so that float32 baselines fit
     commands = {
         "DCAP Conv4-64, 32 px, batch 256": "dcap --preset small --batch-size 256",
@@ -307,25 +263,28 @@ def _write_photos(count: int, size: tuple[int, int]) -> tuple[Any, list[str]]:
     return folder, files
 
 
+def _paper_views() -> list[data.View]:
+    return [data.View(**view) for view in hct.feed("stage1", hct.Settings())["views"]]
+
+
 def cropping_job(how: str, device: torch.device) -> Job:
     """The `paper` multi-crop of 32 JPEG files of 480 px, on one core, with its colour and blur."""
     torch.set_num_threads(1)
     folder, files = _write_photos(32, (480, 480))
     if how == "plain":
         return lambda: (folder, [baselines.multi_crop(Image.open(file).convert("RGB")) for file in files])
-    run = train.plan(["hct", "--preset", "paper", "--batch-size", "32"])
-    batches = train.make_batches(run, run.method.feed("stage1", run.settings), data.from_files({"all": files}, ""))
+    batches = data.Batches(data.from_rows(data.Row(file, "") for file in files), _paper_views(), batch_size=32)
     return lambda: (folder, data.finish(batches[0], batches.views, device))
 
 
 def _photo_job(how: str, file: str, epochs: int, device: torch.device) -> Job:
     """What a large photo costs on one core: it is decoded once, and cropped for the `paper` views in each epoch."""
     torch.set_num_threads(1)
-    views = [data.View(**view) for view in hct.feed("stage1", hct.Settings())["views"]]
+    views = _paper_views()
     side = max(view.side_needed() for view in views) if how == "ours" else 0
 
     def job() -> None:
-        batches = data.Batches(data.from_files({"all": [file]}, "").decoded(side), views, batch_size=1)
+        batches = data.Batches(data.from_rows([data.Row(file, "")]).decoded(side), views, batch_size=1)
         for epoch in range(epochs):
             batches[epoch]
 
@@ -348,41 +307,30 @@ def feeding(args: Any, device: torch.device) -> None:
 
 
 def scoring_job(
-    how: str, classes: int, images: int, tasks: int, shot: int, classifier: str, device: torch.device
+    how: str, tasks: int, way: int, shot: int, queries: int | None, classifier: str, device: torch.device
 ) -> Job:
-    """Score 5-way tasks on 384 features, with all remaining images as queries."""
+    """Score tasks on 20 classes of 600 images with 384 features. With no `queries`, all remaining images are."""
     torch.manual_seed(0)
-    labels = (torch.arange(images) % classes).sort().values
-    features = torch.randn(images, 384).add_(torch.randn(classes, 384)[labels], alpha=0.25).to(device)
+    labels = torch.arange(20).repeat_interleave(600)
+    features = (torch.randn(len(labels), 384) + torch.randn(20, 384)[labels] / 4).to(device)
     if how == "plain":
-        drawn = torch.from_numpy(data.sample_tasks(labels.numpy(), 5, shot + 1, tasks, 0)).to(device)
-        score = partial(baselines.task_accuracies, features, labels.to(device), drawn, shot, True, classifier)
+        drawn = torch.from_numpy(data.sample_tasks(labels.numpy(), way, shot + (queries or 1), tasks, 0)).to(device)
+        score = partial(baselines.task_accuracies, features, labels.to(device), drawn, shot, not queries, classifier)
     else:
-        score = partial(evaluate.task_accuracies, features, labels, 5, shot, None, tasks, classifier)
+        score = partial(evaluate.task_accuracies, features, labels, way, shot, queries, tasks, classifier)
     return lambda: f"accuracy {100 * score().mean():.3f}"
 
 
 def evaluation(args: Any, device: torch.device) -> None:
-    """The paper's protocol against a loop over tasks, and how the cost grows."""
-    for shot, classifier, tasks in (
-        (1, "centroid", 10_000),
-        (5, "centroid", 10_000),
-        (5, "nearest", 2000),
-        (5, "linear", 500),
+    """Both papers' protocols against a loop over tasks."""
+    for job in (
+        (10_000, 5, 5, None, "centroid"),
+        (2000, 5, 5, None, "nearest"),
+        (500, 5, 5, None, "linear"),
+        (2000, 20, 1, 15, "centroid"),
     ):
-        sides: dict[str, Side] = {
-            how: partial(scoring_job, how, 20, 12_000, tasks, shot, classifier) for how in ("plain", "ours")
-        }
-        compare(f"{tasks:,} tasks, {shot}-shot, {classifier}", sides, device, rounds=1)
-    sizes = {
-        "2,000 tasks, 12,000 images": (20, 12_000, 2000),
-        "10 × the tasks": (20, 12_000, 20_000),
-        "10 × the images": (20, 120_000, 2000),
-        "tieredImageNet, 10,000 tasks": (160, 206_209, 10_000),
-    }
-    compare(
-        "Growth", {name: partial(scoring_job, "ours", *size, 5, "centroid") for name, size in sizes.items()}, device, 1
-    )
+        sides: dict[str, Side] = {how: partial(scoring_job, how, *job) for how in ("plain", "ours")}
+        compare("{:,} tasks, {}-way {}-shot, {} queries, {}".format(*job).replace("None", "all"), sides, device, 1)
 
 
 def profile(args: Any, device: torch.device) -> None:
@@ -394,8 +342,8 @@ def profile(args: Any, device: torch.device) -> None:
         "DCAP ResNet12": partial(training_job, f"dcap --preset paper --batch-size 16 {precision}", "ours"),
         "Stage 1, `small`": partial(training_job, f"hct --preset small {precision}", "ours"),
         "Stage 1, ViT-S/8": partial(training_job, f"hct --preset paper --batch-size 1 {precision}", "ours"),
-        "Scoring, centroid": partial(scoring_job, "ours", 20, 12_000, 10_000, 5, "centroid"),
-        "Scoring, nearest": partial(scoring_job, "ours", 20, 12_000, 2000, 5, "nearest"),
+        "Scoring, centroid": partial(scoring_job, "ours", 10_000, 5, 5, None, "centroid"),
+        "Scoring, nearest": partial(scoring_job, "ours", 2000, 5, 5, None, "nearest"),
     }.items():
         (job := side(device))()
         with torch.profiler.profile() as profiler:
@@ -409,8 +357,8 @@ def profile(args: Any, device: torch.device) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command."""
     sections = {"pooling": pooling, "training": training, "data": feeding, "evaluation": evaluation, "profile": profile}
-    with evaluate.command():
-        parser = evaluate.Parser(__doc__)
+    with cli.command():
+        parser = cli.Parser(__doc__)
         parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)} (default: all)")
         parser.add_argument(
             "--attention",
@@ -425,9 +373,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         args = parser.parse_args(argv)
         if unknown := set(args.sections) - sections.keys():
             parser.error(f"there is no section {min(unknown)}")
-        device = evaluate.start(args.device)
-        print(f"{train.hardware(device)}, torch {torch.__version__}, {args.precision}")
-        print(f"Matrix products: {_product_rate(device, getattr(torch, args.precision)) / 1e9:,.0f} GFLOP/s\n")
+        device, _ = processes.start(args.device)
+        print(f"{processes.hardware(device)}, torch {torch.__version__}, {args.precision}\n")
         print("| Job | Side | ms | Speed | Peak GB | Remark |\n| --- | --- | ---: | ---: | ---: | --- |")
         for name in args.sections or sections:
             sections[name](args, device)

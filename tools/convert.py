@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from .export import whole_folder
+
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
-    import evaluate
-    from harness import checkpoints
+    from harness import Refusal, cli
 else:  # installed
-    from .. import data, evaluate
-    from ..harness import checkpoints
+    from .. import data
+    from ..harness import Refusal, cli
 
 # CIFAR-100 numbers its classes in alphabetical order. These are the ones that data.py does not name.
 OTHER_CIFAR_CLASSES = (
@@ -35,7 +36,7 @@ OTHER_CIFAR_CLASSES = (
 def find_files(source: Path) -> dict[str, dict[str, Path]]:
     """Each split's files, by what they hold: "images" and "labels", or "both"."""
     found: dict[str, dict[str, Path]] = {}
-    for path in data.children(source):
+    for path in sorted(source.glob("[!.]*")):
         stem = data.key(path.stem)
         # ...train_phase_val and ...train_phase_test hold more images of the training classes.
         if data.key(path.suffix) not in data.PICKLED or re.search("train_phase_(val|test)", stem):
@@ -43,9 +44,9 @@ def find_files(source: Path) -> dict[str, dict[str, Path]]:
         if split := next((data.ALIASES[word] for word in re.split(r"[\W_]", stem) if word in data.ALIASES), None):
             role = "images" if "_images" in stem else "labels" if "_labels" in stem else "both"
             if (other := found.setdefault(split, {}).setdefault(role, path)) != path:
-                raise data.Refusal(f"both {other} and {path} could be the {split} split: keep one")
+                raise Refusal(f"both {other} and {path} could be the {split} split: keep one")
     if not found:
-        raise data.Refusal(f"{source} holds no pickled benchmark (see docs/data.md)")
+        raise Refusal(f"{source} holds no pickled benchmark (see docs/data.md)")
     return found
 
 
@@ -108,7 +109,7 @@ def write_split(files: dict[str, Path], split: str, out: Path) -> None:
                 raise TypeError(f"images of {image.dtype}, {image.shape}")
             Image.fromarray(image).save(out / folders[name] / f"{index:07}.png", compress_level=1)
     except (LookupError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise data.Refusal(
+        raise Refusal(
             f"{' with '.join(map(str, files.values()))} is cut off, incomplete, or in no layout of "
             f"docs/data.md ({error})"
         ) from None
@@ -117,15 +118,15 @@ def write_split(files: dict[str, Path], split: str, out: Path) -> None:
 
 def convert(source: Path, out: Path) -> None:
     """Convert every split in the folder `source`. `out` appears whole, or not at all."""
-    with checkpoints.whole_folder(out) as partial:
+    with whole_folder(out) as partial:
         for split, files in find_files(source.parent if source.is_file() else source).items():
             write_split(files, split, partial / split)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command."""
-    with evaluate.command():
-        parser = evaluate.Parser(__doc__)
+    with cli.command():
+        parser = cli.Parser(__doc__)
         parser.add_argument("source", type=Path, metavar="SOURCE", help="the folder that holds the pickles")
         parser.add_argument("out", type=Path, metavar="OUT", help="a new folder, for --data")
         args = parser.parse_args(argv)

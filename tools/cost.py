@@ -16,13 +16,14 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from .export import read_log
+
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
-    import data
     import dcap
-    from harness import checkpoints, cli, methods
+    from harness import Record, Refusal, cli, runs
 else:  # installed
-    from .. import data, dcap
-    from ..harness import checkpoints, cli, methods
+    from .. import dcap
+    from ..harness import Record, Refusal, cli, runs
 
 Curve = list[tuple[float, float]]  # the cost so far, and the accuracy on validation classes
 
@@ -33,19 +34,18 @@ def measure(run: Path) -> tuple[float, Curve]:
     The paper fine-tunes a model for each number of shots. Those count as if trained side by side:
     epoch by epoch, their costs are added and their accuracies averaged.
     """
-    if not run.is_dir() or checkpoints.describe_run(run)["method"] != "dcap":
-        raise data.Refusal(f"{run} is no run folder of DCAP")
-    phases = [checkpoints.read_checkpoint(path) for path in checkpoints.phase_files(run)]
-    step_costs = {checkpoint["phase"]: _step_cost(checkpoint) for checkpoint in phases}
+    if not run.is_dir() or runs.open_run(run)["method"] != "dcap":
+        raise Refusal(f"{run} is no run folder of DCAP")
+    step_costs = {name: _step_cost(runs.read_checkpoint(path)) for name, path in runs.phase_files(run).items()}
 
     spent = dict.fromkeys(step_costs, 0.0)
     points = defaultdict(list)  # by (whether it is fine-tuning, epoch)
-    for entry in checkpoints.read_log(run):
+    for entry in read_log(run):
         phase = entry["phase"]
         if phase not in spent:  # it has not saved yet
             continue
         spent[phase] = entry["step"] * step_costs[phase]
-        if "validation" in entry:
+        if "validation" in entry and entry["step"]:
             points[phase != "pretrain", entry["epoch"]].append((spent[phase], entry["validation"][0]))
 
     curve = []
@@ -59,7 +59,7 @@ def measure(run: Path) -> tuple[float, Curve]:
     return sum(spent.values()), curve
 
 
-def _step_cost(checkpoint: methods.Record) -> float:
+def _step_cost(checkpoint: Record) -> float:
     """The cost of one step of a checkpoint's phase."""
     feed = dcap.feed(checkpoint["phase"], dcap.Settings(**checkpoint["settings"]))
     images = feed["batch_size"]
@@ -67,7 +67,7 @@ def _step_cost(checkpoint: methods.Record) -> float:
         way = feed["way"] or checkpoint["run"]["way"]
         images *= way * (feed["shot"] + feed["queries"])
     unit = _operations(dcap.make_backbone("conv4-64"), 84)
-    model = checkpoints.build_model(checkpoints.with_one_view(checkpoint))  # as in training
+    model = runs.build_model(checkpoint, one_view=True)  # as in training
     return images * _operations(model, feed["views"][0]["size"]) / unit
 
 
@@ -82,7 +82,7 @@ def _plot(curves: dict[Path, Curve], path: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise data.Refusal("--plot needs the figures extra: pip install matplotlib") from None
+        raise Refusal("--plot needs the figures extra: pip install matplotlib") from None
     figure = Figure((6.4, 3.6), layout="constrained")
     axis = figure.subplots()
     for run, curve in curves.items():
@@ -105,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.add_argument("--plot", type=Path, metavar="FILE.png", help="also draw their curves")
         args = parser.parse_args(argv)
         if args.plot and args.plot.suffix.lower() != ".png":
-            raise data.Refusal(f"--plot writes a .png file, not {args.plot.name}")
+            raise Refusal(f"--plot writes a .png file, not {args.plot.name}")
 
         curves = {}
         for run in args.runs:

@@ -2,50 +2,79 @@
 
     python -m tools.export RUN OUT               each phase's best checkpoint, and a thinned log
     python -m tools.export RUN OUT --resumable   also all that training needs to go on
+    python -m tools.export RUN OUT --small       in half precision, and without teachers
 
 `evaluate.py` and `--init` take OUT as they take RUN. A path inside becomes `./NAME`, so give `--data`.
 """
 
+import contextlib
 import json
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
-    from harness import checkpoints, cli, methods
+    from harness import Record, Refusal, cli, runs
 else:  # installed
     from .. import data
-    from ..harness import checkpoints, cli, methods
+    from ..harness import Record, Refusal, cli, runs
 
 _LINES = 100  # of losses, at most, for each phase
 
 
-def export(run: Path, out: Path, resumable: bool = False) -> None:
+def export(run: Path, out: Path, resumable: bool = False, small: bool = False) -> None:
     """Write the copy. `out` appears whole, or not at all."""
-    with checkpoints.whole_folder(out) as partial:
-        paths = set(checkpoints.phase_files(run))
+    with whole_folder(out) as partial:
+        paths = set(runs.phase_files(run).values())
         if not paths:
-            raise data.Refusal(f"{run} is no run folder")
+            raise Refusal(f"{run} is no run folder")
         if resumable:
             paths.update(run.glob("*-last.pt"))
 
-        partial.mkdir(parents=True)
         for path in sorted(paths):
-            checkpoint = checkpoints.read_checkpoint(path)
+            checkpoint = runs.read_checkpoint(path)
             del checkpoint["path"]
             checkpoint["run"] = _without_paths(checkpoint["run"])
             name = path.name
             if not resumable:  # a phase with no scheduled validation has only a last checkpoint
                 checkpoint.pop("training", None)
-                checkpoint["exported"] = True
                 name = f"{checkpoint['phase']}-best.pt"
-            checkpoints.write(partial / name, checkpoint)
-        entries = _thinned(checkpoints.read_log(run))
-        checkpoints.write(partial / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries).encode())
+            if small:
+                checkpoint.pop("teacher", None)
+                weights = checkpoint["model"]
+                weights.update({key: x.half() for key, x in weights.items() if x.is_floating_point()})
+            runs.write(partial / name, checkpoint)
+        entries = _thinned(read_log(run))
+        runs.write(partial / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
 
-def _without_paths(about: methods.Record) -> methods.Record:
+@contextlib.contextmanager
+def whole_folder(out: Path) -> Iterator[Path]:
+    """A path at which to build a folder. It becomes `out` if the block ends well, and otherwise goes."""
+    if out.exists() and any(out.iterdir()):
+        raise Refusal(f"{out} is not empty: choose another OUT")
+    partial = out.with_name(f".{out.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        yield partial
+        partial.replace(out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def read_log(folder: Path) -> list[Record]:
+    """The entries of a run's log, without a line that a crash cut short or that someone added."""
+    entries, path = [], folder / "log.jsonl"
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError, TypeError):
+            if {"phase", "step"} <= {*(entry := json.loads(line))}:
+                entries.append(entry)
+    return entries
+
+
+def _without_paths(about: Record) -> Record:
     """A checkpoint's "run", or its flags, with each path cut down to its last name."""
     about = dict(about)
     for name in ("data", "init"):
@@ -57,7 +86,7 @@ def _without_paths(about: methods.Record) -> methods.Record:
     return about
 
 
-def _thinned(entries: list[methods.Record]) -> list[methods.Record]:
+def _thinned(entries: list[Record]) -> list[Record]:
     """Every validation, and evenly spaced losses up to each phase's last."""
     dropped = set()
     for phase in {entry["phase"] for entry in entries}:
@@ -73,9 +102,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser = cli.Parser(__doc__)
         parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
         parser.add_argument("out", type=Path, metavar="OUT", help="a new folder")
-        parser.add_argument("--resumable", action="store_true", help="keep the last checkpoints and their optimisers")
+        add = parser.add_mutually_exclusive_group().add_argument
+        add("--resumable", action="store_true", help="keep the last checkpoints and their optimisers")
+        add("--small", action="store_true", help="keep only what evaluation and --init need, in half precision")
         args = parser.parse_args(argv)
-        export(args.run, args.out.resolve(), args.resumable)
+        export(args.run, args.out.resolve(), args.resumable, args.small)
 
 
 if __name__ == "__main__":

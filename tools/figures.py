@@ -16,16 +16,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .export import read_log
+
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
     import dcap
     import evaluate
     import hct
     import spectral
-    from harness import checkpoints
+    from harness import Record, Refusal, cli, planning, runs
 else:  # installed
     from .. import data, dcap, evaluate, hct, spectral
-    from ..harness import checkpoints
+    from ..harness import Record, Refusal, cli, planning, runs
 
 Rows = dict[str, Any]  # a figure's rows by name: a picture (H, W, 3) or a heat map (h, w) for each image
 
@@ -56,16 +58,16 @@ def cascade_rows(model: hct.Cascade, pictures: Tensor) -> Rows:
 def learner_rows(model: dcap.Learner, pictures: Tensor, pretrained: list[Path]) -> Rows:
     """The attention A, and for each pretrained model the cosine between every two descriptors."""
     images, rows = data.normalise(pictures), {}
-    if model.pooling:
-        attention = model.pooling(model.descriptors(images))[1]
+    attention = model.pool(model.maps(images)).attention
+    if attention is not None:
         rows["attention"] = attention.unflatten(1, (round(attention.shape[1] ** 0.5), -1))
     for path in pretrained:
-        checkpoint = evaluate.read_checkpoint(path)
-        other = evaluate.build_model(checkpoint)
+        checkpoint = runs.open_run(path)
+        other = runs.build_model(checkpoint)
         if not isinstance(other, dcap.Learner):
-            raise data.Refusal(f"--compare takes a run of DCAP, and {path} is none")
+            raise Refusal(f"--compare takes a run of DCAP, and {path} is none")
         unit = F.normalize(other.descriptors(images), dim=-1)
-        rows[f"cosines, {checkpoint['settings']['pretraining']}\n({path.parent.name})"] = unit @ unit.mT
+        rows[f"cosines, {checkpoint['settings']['pretraining']}\n({checkpoint['path'].parent.name})"] = unit @ unit.mT
     return rows
 
 
@@ -83,7 +85,7 @@ def draw_rows(figure: Any, rows: Rows) -> None:
             figure.colorbar(shown, cax=axes[-1].inset_axes((1.04, 0, 0.06, 1)))
 
 
-def draw_tsne(figure: Any, model: evaluate.Model, split: data.Split) -> None:
+def draw_tsne(figure: Any, model: runs.Model, split: data.Split) -> None:
     """The features of ten classes, 60 images each, laid out in a plane."""
     from sklearn.manifold import TSNE
 
@@ -96,10 +98,10 @@ def draw_tsne(figure: Any, model: evaluate.Model, split: data.Split) -> None:
     figure.legend(loc="outside right center", fontsize=8)
 
 
-def draw_curves(figure: Any, log: Path) -> None:
+def draw_curves(figure: Any, folder: Path) -> None:
     """A row for each phase of the log, and a panel for each of its terms."""
     curves: dict[str, dict[str, list[tuple[int, Any]]]] = {}
-    for entry in checkpoints.read_log(log.parent):
+    for entry in read_log(folder):
         for term in entry.keys() - {"phase", "step", "epoch", "seconds", "images_per_second"}:
             # The cascade's terms end in their stage's number; the stages share a panel.
             curves.setdefault(entry["phase"], {}).setdefault(term, []).append((entry["step"], entry[term]))
@@ -128,8 +130,8 @@ def draw_curves(figure: Any, log: Path) -> None:
 @torch.no_grad()
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command."""
-    with evaluate.command():
-        parser = evaluate.Parser(__doc__)
+    with cli.command():
+        parser = cli.Parser(__doc__)
         parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one checkpoint")
         parser.add_argument(
             "--images",
@@ -149,17 +151,17 @@ def main(argv: Sequence[str] | None = None) -> None:
             import sklearn  # noqa: F401
             from matplotlib.figure import Figure
         except ImportError:
-            raise data.Refusal("this needs the figures extra: pip install matplotlib scikit-learn") from None
+            raise Refusal("this needs the figures extra: pip install matplotlib scikit-learn") from None
 
         figures = {name: Figure(layout="constrained") for name in ("images", "tsne", "curves")}
         folder, outside_data = args.run if args.run.is_dir() else args.run.parent, None
-        if args.run.is_dir() and checkpoints.read_log(folder) and not any(folder.glob("*.pt")):
+        if args.run.is_dir() and read_log(folder) and not any(folder.glob("*.pt")):
             data.say("note: the run has no checkpoint yet, so only its curves are drawn")
         else:
-            checkpoint = evaluate.read_checkpoint(evaluate.find_checkpoint(args.run))
+            checkpoint = runs.open_run(args.run)
             outside_data = checkpoint["outside_data"]
             _draw_model(figures, checkpoint, args)
-        draw_curves(figures["curves"], folder / "log.jsonl")
+        draw_curves(figures["curves"], folder)
 
         out = args.out or folder / "figures"
         out.mkdir(parents=True, exist_ok=True)
@@ -168,29 +170,26 @@ def main(argv: Sequence[str] | None = None) -> None:
                 if outside_data:
                     figure.supxlabel(f"These weights saw outside data: {outside_data}", fontsize=8, parse_math=False)
                 figure.savefig(out / f"{name}.png", dpi=110)
-                print(out / f"{name}.png")
+                print(data.printable(f"{out / name}.png"))
 
 
-def _draw_model(figures: dict[str, Any], checkpoint: evaluate.Record, args: Any) -> None:
+def _draw_model(figures: dict[str, Any], checkpoint: Record, args: Any) -> None:
     """The figures that need a model: what it sees in some images, and a t-SNE of its features."""
-    model = evaluate.build_model(checkpoint, evaluate.last_stage(checkpoint))
-    photos = [data.open_image(path) for path in data.expand(args.images)[:8]]
+    model = runs.build_model(checkpoint, runs.last_stage(checkpoint))
+    photos = [data.open_image(path) for path in sum(map(data.expand, args.images), [])[:8]]
     source = checkpoint["run"]["data"]
     is_at_hand = source in data.NAMED or (source and Path(source).exists())
     if args.data or is_at_hand or not photos:
-        split = evaluate.run_split(checkpoint, "val", args.data)
+        split = planning.split_to_score(checkpoint, "val", args.data)
         photos = photos or [split.image(index) for index in np.flatnonzero(split.places() == 0)[:6]]
-        draw_tsne(figures["tsne"], evaluate.build_model(checkpoint), split)
+        draw_tsne(figures["tsne"], runs.build_model(checkpoint), split)
 
     crops = [data.centre_crop(np.array(photo), model.image_size, model.test_crop) for photo in photos]
     pictures = data.to_float(torch.from_numpy(np.stack(crops)))
     if isinstance(model, hct.Cascade):
-        if args.compare:
-            data.say("warning: --compare has no effect: it is for DCAP")
         rows = cascade_rows(model, pictures)
     else:
-        runs = [args.run, args.compare] if args.compare else [args.run]
-        pretrained = [evaluate.phase_file(run, "pretrain") or evaluate.find_checkpoint(run) for run in runs]
+        pretrained = [runs.phase_file(run, "pretrain") or run for run in (args.run, args.compare) if run]
         rows = learner_rows(model, pictures, pretrained)
     draw_rows(figures["images"], {"image": pictures.permute(0, 2, 3, 1), **rows})
 

@@ -19,6 +19,7 @@ MISTAKES = {  # for each file: the right code, and what replaces it
         ("(counts - k).abs().argmin", "(counts - k).abs().argmax"),
         ("power / 2", "power"),
         ("within / 2", "within"),
+        ("    ties.diagonal(dim1=1, dim2=2).zero_()", "    pass"),
     ],
     "dcap.py": [
         ("queries @ directions.mT", "queries @ centroids.mT"),
@@ -27,9 +28,9 @@ MISTAKES = {  # for each file: the right code, and what replaces it
         ("smoothing = 1 - pick", "smoothing = pick"),
         ("return (log_alpha.exp() * log_alpha)", "return -(log_alpha.exp() * log_alpha)"),
         ("F.logsigmoid(scores).log_softmax", "scores.log_softmax"),
-        ('requires_grad_(s.pretraining == "none"', "requires_grad_(True"),
+        ('start and "classifier.weight" in start and ', ""),
+        ('name.startswith("pooling")', 'name.startswith("pooling.score")'),
         ("cells / n]", "cells / n**2]"),
-        ("meta_loss(compared", "meta_loss(embeddings"),
         ("step >= drop", "step > drop"),
         ("(area, 1.0) if area < 1 else None", "None"),
         ("0.4 * _orthogonalise(direction.flatten(1))", "0.4 * direction.flatten(1)"),
@@ -43,6 +44,7 @@ MISTAKES = {  # for each file: the right code, and what replaces it
         ("share = 1 - cosine", "share = cosine"),
         ("lr=lr * s.surrogate_lr", "lr=lr"),
         ("        self.teacher.eval()\n", ""),
+        ("grid_adjacency(height, width", "grid_adjacency(width, height"),
         ("logits /= s.heads", "logits /= 1"),
         (".bernoulli_(1 - chance) / (1 - chance)", ".bernoulli_(1 - chance)"),
         ("solver=s.solver", 'solver="eigh"'),
@@ -56,6 +58,7 @@ MISTAKES = {  # for each file: the right code, and what replaces it
     "data.py": [
         ("np.where(taken, top, pick)", "pick"),
         ("(top + 1)).astype", "top).astype"),
+        ("(self.seed, 1, step)", "(self.seed, 1)"),
         ("(self.seed, 2, epoch)", "(self.seed, 2)"),
         ("slice(self.rank, None, self.world)", "slice(0, None, self.world)"),
         ("reshape(-1, 3, 32, 32)", "reshape(-1, 3, 32, 32).swapaxes(2, 3)"),
@@ -63,30 +66,29 @@ MISTAKES = {  # for each file: the right code, and what replaces it
         ('tractor",\n        "test": "baby bed', 'bed",\n        "test": "baby tractor'),
     ],
     "evaluate.py": [
-        ("(right.sum(dim=1) - right_of_drawn)", "right.sum(dim=1)"),
-        ("images[..., shot:], others", "images[..., shot - 1 : -1], others"),
+        ("(len(images) - shot)", "len(images)"),
+        ("prototypes, images[..., shot:]", "prototypes, images[..., shot - 1 : -1]"),
+        ('protocol["tasks"], classifier,', 'protocol["tasks"], "centroid",'),
         ("1.96 * spread", "spread"),
         ("features[others & (labels == labels[index])]", "features[labels == labels[index]]"),
     ],
     "train.py": [
         ("self.scaler.scale(share * loss)", "self.scaler.scale(loss)"),
+        ("self.scaler.unscale_(self.optimizer)", "pass"),
+        ("if weights and first == 0:", "if False:"),
         ("        self.optimizer.zero_grad()\n", ""),
         ('("phase", "optimizer", "scaler")', '("phase", "scaler")'),
         ("range(first, limit)", "range(limit - first)"),
     ],
-    "harness/checkpoints.py": [("model.eval().requires_grad_(False)", "model.requires_grad_(False)")],
-    "harness/run_data.py": [("split.subset(~held), split.subset(held)", "split, split.subset(held)")],
-    "harness/recording.py": [
-        ('is_best = scheduled and np.mean(scores["validation"]) >= self.best', "is_best = scheduled")
-    ],
+    "harness/runs.py": [("ailment(model.eval())", "None"), ("is_best = score >= self.best", "is_best = True")],
+    "harness/planning.py": [("train.subset(~held)", "train"), (" or shared < 0.9", "")],
 }
-_SECTIONS = {  # of the tests, that should notice
-    "spectral.py": "Spectral",
-    "dcap.py": "Dcap Settings",
-    "hct.py": "Hct Settings",
-    "data.py": "Data",
-    "evaluate.py": "Evaluate Classifier",
-    "harness/checkpoints.py": "Evaluate",
+_TESTS = {  # the files that should notice. `test_stored.py` is never one: it shows a change, but not what is wrong
+    "data.py": "views readers",
+    "evaluate.py": "all evaluate classifier",
+    "train.py": "step runs",
+    "harness/runs.py": "runs evaluate",
+    "harness/planning.py": "leaks runs",
 }
 
 
@@ -105,7 +107,8 @@ def main() -> None:
                 if source.count(right) != 1:
                     sys.exit(f"error: {file} has changed: {right!r} must occur once")
                 (copy / file).write_text(source.replace(right, wrong), encoding="utf-8")
-                sections = [f"test_all.py::Test{name}" for name in _SECTIONS.get(file, "Train").split()]
+                names = _TESTS.get(file, "all pieces pooling settings step").split()
+                sections = ["test_all.py" if name == "all" else f"tests/test_{name}.py" for name in names]
                 command = [sys.executable, "-B", "-m", "pytest", "-qx", "--tb=no", "-k", "not true_shapes", *sections]
                 lines = subprocess.run(command, cwd=copy, capture_output=True, text=True).stdout.splitlines()
                 caught = next((line.split()[1] for line in lines if line.startswith("FAILED")), None)

@@ -16,10 +16,10 @@ import numpy as np
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
     import evaluate
-    from harness import cli, processes, results
+    from harness import Refusal, cli, processes, results
 else:  # installed
     from .. import data, evaluate
-    from ..harness import cli, processes, results
+    from ..harness import Refusal, cli, processes, results
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -31,15 +31,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.add_argument("--known", type=cli.at_least(2), default=20, metavar="N", help="classes (default: 20)")
         args = parser.parse_args(argv)
 
-        split = data.read_examples(args.folder)
+        files = data.read_examples(args.folder)
+        split = data.from_rows(data.Row(file, label) for label in files for file in files[label])
         if len(split.classes) <= args.known:
-            raise data.Refusal(f"{args.folder} has {len(split.classes)} classes, and none is left over: lower --known")
+            raise Refusal(f"{args.folder} has {len(split.classes)} classes, and none is left over: lower --known")
         if np.bincount(split.labels).min() < 6:
-            raise data.Refusal(f"each class in {args.folder} needs 6 photos or more")
+            raise Refusal(f"each class in {args.folder} needs 6 photos or more")
         known = np.random.default_rng(0).permutation(len(split.classes))[: args.known]
         is_known, places = np.isin(split.labels, known), split.places()
         support = {split.classes[c]: split.paths[(split.labels == c) & (places < 5)].tolist() for c in known}
-        classifier = evaluate.Classifier.fit(args.run, support, device=processes.start(None))
+        classifier = evaluate.Classifier.fit(args.run, support, device=processes.start()[0])
         threshold = results.suggest_threshold(classifier.leave_one_out())
 
         def label(photos: data.Split) -> tuple[np.ndarray, np.ndarray]:
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             rows = classifier.predict(photos.paths.tolist())
             for row in rows:
                 if "error" in row:
-                    raise data.Refusal(row["error"])
+                    raise Refusal(row["error"])
             right = [row["label"] == photos.classes[c] for row, c in zip(rows, photos.labels, strict=True)]
             return np.array(right), np.array([row["score"] < threshold for row in rows])
 

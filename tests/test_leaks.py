@@ -1,0 +1,86 @@
+"""Data is known by what it holds: moved folders, copies between splits, and weights that saw other data."""
+
+import shutil
+
+import pytest
+from conftest import argv, methods, noise, quick, refusal, scored, write_classes
+from PIL import Image
+
+import data
+import evaluate
+import train
+from test_all import cases
+
+
+@pytest.fixture
+def source(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "data")
+
+
+def copy_into(source, giver, taker, count):
+    """Replace images of `taker`'s first class by `giver`'s, under their own names and in another format."""
+    theirs, ours = (sorted(min((source / name).iterdir()).iterdir()) for name in (giver, taker))
+    for old, new in zip(ours[-count:], theirs, strict=False):
+        Image.open(new).save(old, "BMP")
+
+
+@cases(("giver", "taker"), [("train", "test"), ("train", "val"), ("val", "test"), ("test", "test")])
+def test_one_copy_is_counted_with_every_result_and_more_are_refused(giver, taker, source, tmp_path, capsys):
+    copy_into(source, giver, taker, 1)
+    for _ in range(2):
+        train.main(quick("dcap", source, tmp_path / "run", f"--report {taker}"))
+        assert f"1 of the 24 {taker} images are copies" in capsys.readouterr().out
+    copy_into(source, giver, taker, 2)
+    assert "over a tenth" in refusal(evaluate.main, [tmp_path / "run", "--split", taker])
+    assert "over a tenth" in refusal(train.main, quick("dcap", source, tmp_path / "new", "--report test"))
+    assert not (tmp_path / "new").exists()
+
+
+def test_training_images_under_other_names_are_no_test_set(runs, tiny, tmp_path, capsys):
+    flags = [runs / "dcap", "--split", "all", "--tasks", 5, "--data"]
+    (note,) = scored(capsys, *flags, tiny / "train")[0]["notes"]
+    assert "6 of the all classes were trained on" in note
+    for number, folder in enumerate((tiny / "train").iterdir()):
+        shutil.copytree(folder, tmp_path / str(number))
+    assert "72 of the 72" in refusal(evaluate.main, [*flags, tmp_path])
+
+
+@cases("depth", [1, 2])
+def test_moved_and_grown_data_keeps_its_drawn_split(depth, tmp_path, capsys):
+    write_classes(tmp_path / "here" / ("group" * (depth - 1)), "train", 10, 8)
+    write_classes(tmp_path / "here" / ("other" * (depth - 1)), "val", 2, 8)
+    (before,) = train.train(
+        quick("dcap", tmp_path / "here", tmp_path / "run", f"--class-depth {depth} --shot 1 --report test")
+    )
+    there = (tmp_path / "here").rename(tmp_path / "there")
+    write_classes(there / ("more" * (depth - 1)), "test", 9, 8)
+    (after,) = scored(capsys, tmp_path / "run", "--data", there)
+    assert (after["fingerprint"], after["accuracy"]) == (before["fingerprint"], before["accuracy"])
+
+
+@methods
+@cases("same", [True, False])
+def test_weights_from_other_images_are_marked_whatever_the_classes_are_called(method, same, runs, source, tmp_path):
+    for seed, path in enumerate([] if same else (source / "train").glob("*/*")):
+        Image.fromarray(noise(seed)).save(path)
+    flags = f"--init {runs / method} --max-steps 1 --batch-size 4 --report test"
+    rows = train.train(argv(method, source, tmp_path / "run", flags))
+    assert bool(rows[0]["outside_data"]) != same and rows[0]["training"]["init"] == method
+    assert (tmp_path / "run/pretrain-last.pt").exists() == (method == "dcap" and not same)
+
+
+def test_what_the_starting_weights_saw_counts_too(runs, tiny, tmp_path, capsys):
+    source = tmp_path / "data"
+    write_classes(source / "train", "val", 6, 12)
+    write_classes(source / "val", "test", 3, 8)
+    write_classes(source / "test", "train", 3, 8)  # which the starting weights were trained on
+    command = quick("dcap", source, tmp_path / "run", f"--init {runs / 'dcap'} --report test")
+    assert "24 of the 24 test images are copies" in refusal(train.main, command)
+
+    demo = data.load_split("demo", "train")
+    for path in (source / "test").glob("*/*"):  # other images of the same classes
+        demo.image((demo.labels == demo.classes.index(path.parent.name)).argmax() + 20 + int(path.stem)).save(path)
+    for _ in range(2):
+        train.main(command)
+        out, err = capsys.readouterr()
+        assert "3 of the test classes were trained on" in out and "trained on" in err.partition("steps 0 to")[0]

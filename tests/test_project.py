@@ -1,0 +1,127 @@
+"""The project as a whole: files that stand alone, the docs, and the shipped weights."""
+
+import ast
+import dataclasses
+import functools
+import json
+import re
+import shutil
+import sys
+
+import pytest
+from conftest import ROOT, python
+
+import data
+import evaluate
+import train
+from harness import runs as stored
+from test_all import cases
+from tools import reproduce
+
+COPIED_ALONE = ("spectral", "hct", "dcap", "data")
+
+
+IMPORTS = {
+    "spectral": set(),
+    "dcap": set(),
+    "data": set(),
+    "hct": {"spectral"},
+    "evaluate": {"data", "harness"},
+    "train": {"data", "evaluate", "harness"},
+}
+
+
+def imports(path):
+    found = set()
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            found |= {(getattr(node, "module", None) or alias.name).split(".")[0] for alias in node.names}
+    return found - sys.stdlib_module_names - {"torch", "numpy", "PIL"}
+
+
+@cases("name", IMPORTS)
+def test_the_import_graph(name):
+    assert imports(ROOT / f"{name}.py") == IMPORTS[name]
+
+
+def test_the_harness_imports_neither_command():
+    files = list((ROOT / "harness").glob("*.py"))
+    assert set().union(*map(imports, files)) - {file.stem for file in files} == {*COPIED_ALONE, "Record", "Refusal"}
+
+
+@cases("name", IMPORTS)
+def test_a_copied_file_runs_its_example_and_imports_quietly(name, tmp_path):
+    needed = {name} | IMPORTS[name] | (set(COPIED_ALONE) if "harness" in IMPORTS[name] else set())
+    for folder in (tmp_path / "loose", tmp_path / "theirs"):
+        folder.mkdir()
+        for file in needed - {"harness"}:
+            shutil.copy(ROOT / f"{file}.py", folder)
+        if "harness" in needed:
+            shutil.copytree(ROOT / "harness", folder / "harness")
+    python(
+        "-I",
+        "-c",
+        f"""if True:
+        import doctest, sys, torch, PIL.Image
+        def world():
+            return torch.get_rng_state().tolist(), torch.get_num_threads(), PIL.Image.MAX_IMAGE_PIXELS
+        before = world()
+        sys.path.insert(0, ".")
+        import theirs.{name}
+        sys.path.insert(0, "loose")
+        import {name}
+        assert world() == before
+        result = doctest.testmod({name})
+        assert result.attempted and not result.failed""",
+        cwd=tmp_path,
+    )
+
+
+def test_the_examples_in_the_docs_run():
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/copying.md").read_text(encoding="utf-8"), re.DOTALL)
+    assert len(examples) >= 2
+    for example in examples:  # each ends with an assertion
+        exec(example, {"__name__": "example"})
+
+
+def test_papers_md_names_real_functions():
+    names = re.findall(
+        r"`((?:spectral|hct|dcap|data|evaluate)\.(?!py)[\w.]+)`",
+        (ROOT / "docs/papers.md").read_text(encoding="utf-8"),
+    )
+    assert len(names) > 20
+    for module, *path in (name.split(".") for name in names):
+        assert callable(functools.reduce(getattr, path, sys.modules[module]))
+
+
+@cases(
+    ("name", "table"),
+    [("dcap-mini-paper", "dcap-iii"), ("dcap-mini", "dcap-tuned"), ("dcap-cifar-fs", "dcap-tuned-cifar-fs")],
+)
+def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_path):
+    row = reproduce.TABLES[table][0]
+    folder = ROOT / "weights" / name
+    record = json.loads((ROOT / f"docs/results/{table}.json").read_bytes())[row.name]
+    figures = " / ".join(f"{score['accuracy']:.2f}" for score in record["scores"])
+    assert f"| {figures}" in (ROOT / "README.md").read_text(encoding="utf-8")
+
+    # The row's command must still ask for the settings that made them, however the preset has changed.
+    checkpoint = stored.open_run(folder)
+    words = [word if word not in ("MINI", "cifar-fs") else "demo" for word in row.train.split()]
+    today = dataclasses.asdict(train.plan([*words, "--way", 2, "--out", tmp_path]).settings)
+    if today.get("base_loss") == "pooled":  # then ε has no part
+        today["epsilon"] = checkpoint["settings"]["epsilon"]
+    assert checkpoint["settings"] == today
+    for path in folder.glob("*.pt"):
+        assert "'/" not in repr(stored.read_checkpoint(path)["run"])  # no absolute path
+
+
+@cases("path", sorted(ROOT.glob("weights/*/*.pt")), ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_shipped_weights_tell_drawn_shapes_apart_as_they_did_when_shipped(path):
+    """Any change of the weights, or of the code that runs them, moves these figures, as it would the README's."""
+    split = data.load_split("demo", "test")
+    split = split.subset(split.places() < 10)
+    features = evaluate.embed(evaluate.load_model(path), split)[:, -1]
+    accuracy = 100 * evaluate.task_accuracies(features, split.labels, tasks=500).mean()
+    expected = json.loads((ROOT / "tests/fixtures/shipped.json").read_text())
+    assert accuracy == pytest.approx(expected[f"{path.parent.name}/{path.name}"], abs=0.1)
