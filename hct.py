@@ -990,18 +990,21 @@ SMALL = dict(
     val_images=200,
 )
 
+# The same, for hours. Chosen on those classes too, in runs of three epochs; docs/papers.md gives the reasons.
 TUNED = dict(
     SMALL,
+    # Convolutions make 64 tokens, for one wide block.
     patch=4,
     stem=4,
     width=192,
     depth=1,
+    head_bottleneck=192,
+    mirror_pooling=True,
+    # A faster optimiser, and a heavier patch loss.
     muon=25,
     weight_decay=(0.05, 0.05),
     patch_weight=1.0,
-    mirror_pooling=True,
-    global_area=(0.4, 1.0),
-    epochs=20,
+    epochs=12,
     batch_size=128,
     stage2_epochs=2,
     stage2_batch_size=128,
