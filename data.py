@@ -453,7 +453,7 @@ class Row(NamedTuple):
 def from_rows(rows: Iterable[Row]) -> Split:
     """A split of files. Classes and files are sorted, so the order on disk or in a list changes nothing."""
     ordered = sorted((key(label), label, key(file), file) for file, label, _ in rows)
-    classes = Counter(label for _, label, _, _ in ordered)
+    classes = Counter(label for _, label, *_ in ordered)
     labels = np.repeat(np.arange(len(classes)), list(classes.values()))
     return Split(list(classes), labels, np.array([file for *_, file in ordered]))
 
@@ -563,7 +563,7 @@ _UNDECODABLE = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".dng
 _TABLES = (".csv", ".tsv")
 _LISTS = (*_TABLES, ".txt", ".json")
 
-_Classes = dict[str, list[str]]  # by split
+_Classes = dict[str, Any]  # each split's classes
 
 
 def load_split(
@@ -615,18 +615,18 @@ def _read_folder(root: Path, names: Sequence[str], recorded: _Classes, depth: in
     # Beside lists, folders may be mere storage. They have a say if they are splits, or have the lists' class names.
     listed = {row.file for rows in sources.values() for row in rows}
     labels = {row.label for rows in sources.values() for row in rows}
-    in_folders = [row for row in in_folders if row.split or not listed or (row.file in listed and row.label in labels)]
+    in_folders = [row for row in in_folders if row.split or not lists or (row.file in listed and row.label in labels)]
     label_of, classes = _agree({"the folders": in_folders, **sources}, found)
     if not label_of:
         for path in unread:
             if key(path.suffix) in PICKLED:
                 raise Refusal(f'{path} is pickled data; convert it once: python -m tools.convert "{path.parent}" OUT')
-        raise Refusal(f"{root} holds no class folders, or table with a header such as filename,label and rows")
+        raise Refusal(f"{root} holds no class folders, or table with a header such as filename,label")
 
     usable = set().union(*classes.values()) or set(label_of.values())
     is_drawn = not classes
     classes = classes or _draw(usable, recorded, [] if "all" in names else unread)
-    classes = {name: sorted(classes.get(name, []), key=lambda label: (key(label), label)) for name in SPLITS}
+    classes = {name: sorted(sorted(classes.get(name, [])), key=key) for name in SPLITS}  # as `from_rows` sorts them
     notes = found.account([file for file, label in label_of.items() if label in usable], lists)
 
     splits = {}
@@ -661,7 +661,7 @@ def _agree(sources: dict[str, list[Row]], found: _Found) -> tuple[dict[str, str]
                 if other != split:
                     raise Refusal(f"the class {label} is in both {other}, by {theirs}, and {split}, by {source}")
                 classes[split].add(label)
-    return label_of, {split: list(labels) for split, labels in classes.items()}
+    return label_of, classes
 
 
 def _draw(available: set[str], recorded: _Classes, unread: list[Path]) -> _Classes:
@@ -862,6 +862,8 @@ def _list_rows(lists: list[Path], found: _Found, in_folders: list[Row], names: S
     index = _index(found) if lists else {}
     for path in lists:
         rows, of_classes[path] = {".txt": _read_text, ".json": _read_json}.get(key(path.suffix), _read_table)(path)
+        if not rows and not any(of_classes[path]):  # or we would draw a split in its place
+            raise Refusal(f"{path} lists nothing: fill it, or remove it")
         sources[str(path)] = resolved = list[Row]()
         for file, label, split in rows:
             # A path may be another machine's, so only its end counts. The last name alone will do
@@ -880,11 +882,13 @@ def _list_rows(lists: list[Path], found: _Found, in_folders: list[Row], names: S
     spelling: dict[str, str] = {}
     folders = {row.label for row in in_folders}
     for source, file, label in ((source, *row[:2]) for source, rows in sources.items() for row in rows):
-        other = spelling.setdefault(key(label), label)
+        other = spelling.setdefault(key(label).rstrip("."), label)
         if label in _NO_LABEL and label not in folders:
             raise Refusal(f"{source} has no label for {file} ({label!r}): give it one, or remove the row")
         if other != label and not {other, label} <= folders:
-            raise Refusal(f"{source} has the labels {other} and {label}, which differ only in letter case: rename one")
+            raise Refusal(
+                f"{source} has the labels {other} and {label}, which differ only in letter case or a full stop"
+            )
 
     for path, classes in _listed_classes(of_classes, folders).items():
         sources[str(path)] += [row._replace(split=_split_of(path.stem)) for row in in_folders if row.label in classes]

@@ -266,7 +266,7 @@ def embed(
 
     for theirs in filter(None, processes.gather(failed)):
         if unreadable is None:
-            raise Refusal(theirs[min(theirs)])
+            raise Refusal(min(theirs.values()))
         unreadable.update(theirs)
     return torch.cat(sum(processes.gather(outputs), []))
 
@@ -511,7 +511,23 @@ def _read_examples(support: Support, class_depth: int, known: Record) -> Record:
 
 def predict(run: str | Path, support: str | Path, queries: Photos, **options: Any) -> list[Record]:
     """`Classifier.fit`, with its `options`, and `predict` in one call, for a support that is used only once."""
-    return Classifier.fit(run, support, **options).predict(queries)
+    classifier = Classifier.fit(run, support, **options)
+    return _check_queries(classifier, classifier.predict(queries))
+
+
+def _check_queries(classifier: Classifier, rows: list[Record]) -> list[Record]:
+    """New photos that lie in a folder of the support would be a class, and each would be labelled as itself.
+
+    Asking about all the examples, or about one of them among other photos, is only a check.
+    """
+    queries = {Path(row["path"]).resolve() for row in rows}
+    examples = classifier._state["known"].values()
+    asked = [label for path, label in examples if Path(path).resolve() in queries]
+    others = Counter(label for _, label in examples) - Counter(asked)
+    whole = {*asked} - others.keys()
+    if whole and others and (len(asked) > 1 or len(rows) == 1):
+        raise Refusal(f"the queries are all of the class {min(whole)}: move them out of the support")
+    return rows
 
 
 # ---- 6. The command --------------------------------------------------------------------------------
@@ -524,7 +540,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         args.device, args.workers = processes.start(args.device, args.workers)
         results.check_output(args.save_features, "features")
         results.check_output(args.save_tasks, "accuracies")
-        is_saved = not args.runs[0].is_dir() and "classifier_format" in runs.load(args.runs[0], check=False)
+        is_saved = not args.runs[0].is_dir() and "classifier_format" in runs.load(args.runs[0])
         if is_saved or args.support:
             _label_photos(args, is_saved)
         elif args.query or args.save_classifier:
@@ -540,13 +556,13 @@ def _score_runs(args: argparse.Namespace) -> None:
     split = planning.split_to_score(checkpoint, protocol["split"], args.data, args.data_dir, args.class_depth)
 
     # Every run meets the same tasks. The first one's rows are the result, and take the others' notes too.
-    count, folders = len(args.runs), args.runs + (args.against or [])
+    count, folders = len(args.runs), args.runs + args.against
     scored = [benchmark(run, split, protocol, args.device, args.workers, args.batch_size) for run in folders]
     tables, accuracies, (features, *_) = zip(*scored, strict=True)
     rows = tables[0]
     by_row = torch.stack(accuracies, dim=1)  # (rows, runs, tasks)
     for index, row in enumerate(rows if folders[1:] else []):
-        compare(row, by_row[index, :count], by_row[index, count:], " ".join(map(str, folders[count:])))
+        compare(row, by_row[index, :count], by_row[index, count:], " ".join(map(str, args.against)))
         for run, table in zip(folders[1:], tables[1:], strict=True):
             other = table[index]
             row["notes"] += [f"{run}: {note}" for note in other["notes"] if note not in row["notes"]]
@@ -588,13 +604,8 @@ def _label_photos(args: argparse.Namespace, is_saved: bool) -> None:
 
     if args.query:
         rows = classifier.predict(args.query, args.min_score, args.save_features)
-        # New photos that lie in a folder of the support would be a class, and each would be labelled as itself.
-        queries = {Path(row["path"]).resolve() for row in rows}
-        examples = [(Path(path).resolve() in queries, label) for path, label in classifier._state["known"].values()]
-        asked = [label for is_query, label in examples if is_query]
-        others = {label for is_query, label in examples if not is_query}
-        if args.support and others and {*asked} - others and (asked[1:] or any(map(Path.is_dir, args.query))):
-            raise Refusal(f"the queries are all of the class {min({*asked} - others)}: move them out of {args.support}")
+        if args.support:
+            _check_queries(classifier, rows)
     else:
         rows = classifier.leave_one_out()
     if args.save_classifier:

@@ -93,7 +93,7 @@ class Stepper:
             with self.parallel.no_sync() if self.parallel and i < parts - 1 else contextlib.nullcontext():
                 with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
                     loss, terms = forward(part_images, part_labels, step)
-                torch.autograd.backward(self.scaler.scale(share * loss))
+                self.scaler.scale(share * loss).backward()
 
             for name, term in {"loss": loss.detach(), **terms}.items():
                 log[name] = log.get(name, 0) + share * term
@@ -135,7 +135,8 @@ def train_phase(run: runs.Run, name: str) -> None:
         processes.loading(batches, range(first, limit), run.workers, run.device) as loader,
     ):
         data.say(f"{name}: steps {first} to {limit} of {phase.steps}, on {processes.hardware(run.device)}, {run.dtype}")
-        if weights and first == 0:  # training can ruin good weights, so they too compete to be the best
+        # Training can ruin good weights, so they too compete to be the best. Frozen ones do anyway, as a stage.
+        if weights and first == 0 and not getattr(phase, "frozen", 0):
             recorder.save(0, validate(run, name, phase, held), scheduled=True)
 
         for step, batch in enumerate(loader, first):
@@ -254,7 +255,7 @@ def report(run: runs.Run) -> list[Record]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run `train.py`: one method or, if none is named, each in turn."""
-    argv = list(sys.argv[1:] if argv is None else argv)
+    argv = sys.argv[1:] if argv is None else argv
     with cli.command():
         if argv and argv[0] in runs.METHODS:
             train(argv)

@@ -169,7 +169,7 @@ def evaluate_parser(doc: str | None, classifiers: Sequence[str]) -> Parser:
     add("--queries", type=at_least(1, word="all"), metavar="N|all", help="of each (default: 15; HCTransformers: all)")
     add("--tasks", **count, help="tasks to score (default: 1000; HCTransformers: 10000)")
     add("--seed", type=at_least(0), help="picks the tasks (default: 0)")
-    add("--against", **several, help="score these runs on the same tasks, and give the difference")
+    add("--against", **several, default=[], help="score these runs on the same tasks, and give the difference")
     add("--one-view", action="store_true", help="ignore a run's --mirror-pooling (default: as the run was trained)")
 
     add = parser.add_argument_group("Your own photos").add_argument

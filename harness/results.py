@@ -40,10 +40,8 @@ def describe(checkpoint: Record, stage: int | str, teacher: bool, split: data.Sp
     # What may explain a gap between two runs of one recipe.
     training = dict(seed=run["seed"], init=run["init"] and Path(run["init"]).name, source=checkpoint["source"])
     training.update(source_size=source_size(checkpoint["surveys"].get("train")), phases=checkpoint["history"])
-    images = dict(
-        classes=len(split.classes), fingerprint=split.survey["fingerprint"], source_size=source_size(split.survey)
-    )
-    return dict(row, **images, source=runs.source_hash(), training=training)
+    row.update(classes=len(split.classes), fingerprint=split.survey["fingerprint"])
+    return dict(row, source_size=source_size(split.survey), source=runs.source_hash(), training=training)
 
 
 def source_size(survey: Record | None) -> str | None:
@@ -142,8 +140,9 @@ def print_labels(rows: list[Record]) -> None:
     lines = [["path", "label", "score", "runners-up" if len(rows[0]["scores"]) > 1 else ""]]
     for row in rows:
         others = [f"{name} {score:.3f}" for name, score in row["scores"].items() if name != row["label"]]
-        label = "(none)" if row["label"] is None else row["label"]
-        lines.append([row["path"], label, f"{row['score']:.3f}", ", ".join(others) if lines[0][3] else ""])
+        lines.append(
+            [row["path"], row["label"] or "(none)", f"{row['score']:.3f}", ", ".join(others) if lines[0][3] else ""]
+        )
     _print_columns(lines, rows)
 
 
@@ -174,10 +173,9 @@ def suggest_threshold(rows: list[Record]) -> float:
 
 def _print_columns(lines: list[list[str]], rows: list[Record]) -> None:
     """A table, and under it all that is known against its `rows`."""
-    lines = [list(map(data.printable, line)) for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+        _print("  ".join(map(str.ljust, line, widths)).rstrip())
     if rows and rows[0]["outside_data"]:
         _print(f"These weights saw outside data: {rows[0]['outside_data']}")
     for note in dict.fromkeys(note for row in rows for note in row["notes"]):

@@ -107,17 +107,14 @@ _ADDED: Record = dict(
 _RETIRED: Record = dict(test_scales=(1.0,), finetune_window=1.0, smoothing_gradient=False)
 
 
-def load(path: Path, check: bool = True) -> Record:
-    """The plain data and tensors in one of our files. No code in it is ever run.
-
-    Without `check`, tensors are read only if they are used, and damage to them goes unnoticed.
-    """
+def load(path: Path) -> Record:
+    """The plain data and tensors in one of our files. No code in it is ever run."""
     if not path.is_file():
         raise Refusal(f"there is no run, checkpoint or classifier at {path}")
     try:
         with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not read them
-            if not check or not archive.testzip():
-                return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=not check))
+            if not archive.testzip():
+                return dict(torch.load(path, map_location="cpu", weights_only=True))
     except (PermissionError, MemoryError):
         raise
     except Exception:  # a damaged file can raise anything
@@ -125,9 +122,9 @@ def load(path: Path, check: bool = True) -> Record:
     raise Refusal(f"{path} is damaged: its bytes do not match its checksums; copy it again")
 
 
-def read_checkpoint(path: str | Path, check: bool = True) -> Record:
+def read_checkpoint(path: str | Path) -> Record:
     """A checkpoint of any released format, in today's."""
-    return upgrade(load(Path(path), check), Path(path))
+    return upgrade(load(Path(path)), Path(path))
 
 
 def upgrade(stored: Record, path: Path) -> Record:
@@ -229,8 +226,7 @@ def ailment(model: Model) -> str | None:
 
 def phase_file(run: Path, phase: str | None) -> Path | None:
     """A phase's best checkpoint, or its last if it stopped before its first scheduled validation."""
-    paths = run / f"{phase}-best.pt", run / f"{phase}-last.pt"
-    return next(filter(Path.exists, paths), None)
+    return next(filter(Path.exists, [run / f"{phase}-best.pt", run / f"{phase}-last.pt"]), None)
 
 
 def phase_files(run: Path, shot: int = 1) -> dict[str, Path]:
@@ -261,7 +257,7 @@ def lock(folder: Path) -> IO[str]:
     return file
 
 
-def write(path: Path, content: bytes | bytearray | Record) -> None:
+def write(path: Path, content: bytes | Record) -> None:
     """Write bytes or a checkpoint. Whatever happens, `path` is the old file or the whole new one."""
     if isinstance(content, dict):
         buffer = io.BytesIO()
@@ -316,7 +312,7 @@ class Recorder:
     def _rewind(self, step: int) -> None:
         """Before training from `step`, take back what the folder says about later steps."""
         self.log.touch()
-        kept = bytearray()
+        kept = b""
         for line in self.log.read_bytes().splitlines():
             ours = re.match(f'{{"phase": "{self.name}", "step": (\\d+)'.encode(), line)
             if not ours or int(ours[1]) <= step > 0:
@@ -329,8 +325,8 @@ class Recorder:
 
         def append() -> None:
             with self.log.open("a") as file:
-                epoch = round(step / self.phase.epoch_steps, 4)
-                print(json.dumps(dict(phase=self.name, step=step, epoch=epoch, **values)), file=file)
+                entry = dict(phase=self.name, step=step, epoch=round(step / self.phase.epoch_steps, 4), **values)
+                print(json.dumps(entry), file=file)
 
         processes.on_rank_zero(append)
         self.since = time.monotonic()
@@ -345,9 +341,11 @@ class Recorder:
         if saving and not problem:  # the last step's loss came before the weights changed
             problem = ailment(self.phase.eval().export()["model"])
             self.phase.train()
-        advice = "The last good checkpoint, if any, is kept. Try a lower rate in a new --out, or --precision float32"
         for theirs in filter(None, processes.gather(problem)):
-            raise Refusal(f"{self.name} has diverged by step {step}: {theirs}. {advice}")
+            raise Refusal(
+                f"{self.name} has diverged by step {step}: {theirs}. The last good checkpoint, if any, is kept. "
+                "Try a lower learning rate in a new --out, or --precision float32"
+            )
 
         means = dict(zip(mine, np.mean(processes.gather([*mine.values()]), axis=0).tolist(), strict=True))
         self._log(step, dict(means, images_per_second=self.images / pace, seconds=time.monotonic() - self.began))

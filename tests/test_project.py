@@ -7,9 +7,10 @@ import json
 import re
 import shutil
 import sys
+import types
 
 import pytest
-from conftest import ROOT, python
+from conftest import COMPARABLE, PHASES, ROOT, python, set_up
 
 import data
 import evaluate
@@ -77,11 +78,30 @@ def test_a_copied_file_runs_its_example_and_imports_quietly(name, tmp_path):
     )
 
 
-def test_the_examples_in_the_docs_run():
+def test_the_examples_in_the_docs_run(monkeypatch):
+    monkeypatch.chdir(ROOT)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/copying.md").read_text(encoding="utf-8"), re.DOTALL)
     assert len(examples) >= 2
     for example in examples:  # each ends with an assertion
         exec(example, {"__name__": "example"})
+
+
+@cases(("method", "features"), [("hct", "student"), ("dcap", "embeddings")])
+def test_the_one_line_that_the_docs_add_is_trained_and_logged(method, features, tiny, monkeypatch):
+    (line,) = re.findall(r"```py\n(.*)\n", (ROOT / "docs/copying.md").read_text(encoding="utf-8"))
+    source, anchor = (ROOT / f"{method}.py").read_text(encoding="utf-8"), "loss = torch.stack([weight * term"
+    edited = types.ModuleType(f"edited_{method}")
+    monkeypatch.setitem(sys.modules, edited.__name__, edited)
+    exec(source.replace(anchor, f"{line.replace('student', features)}\n        {anchor}"), vars(edited))
+
+    phase, batches = set_up(method, PHASES[method][method == "dcap"], tiny, COMPARABLE[method])
+    inputs = data.finish(batches[0], batches.views, "cpu"), batches[0].labels, 0
+    before, _ = phase(*inputs)
+    owner = phase if method == "dcap" else phase.objectives[0]
+    monkeypatch.setattr(type(owner), "forward", getattr(edited, type(owner).__name__).forward)
+    after, terms = phase(*inputs)
+    (term,) = [value for name, value in terms.items() if name.startswith("length")]
+    assert (after - before).item() == pytest.approx(0.01 * term.item(), rel=0.02)
 
 
 def test_papers_md_names_real_functions():

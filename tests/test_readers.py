@@ -289,6 +289,8 @@ def test_files_named_after_the_splits_are_read(layout, place, tmp_path):
         ("test.txt", "eel/a eel.png 0\nnot a row", "line 2"),
         ("test.txt", "fox/a eel.png 0", "0 images"),
         ("train_test_split.txt", "1 0", "may hold a split"),
+        ("test.txt", "\n", "lists nothing"),
+        ("labels.csv", "filename,label", "lists nothing"),
         ("test.json", '{"image_names": ["eel/a eel.png"], "image_labels": [null]}', "has no label"),
     ],
 )

@@ -17,7 +17,6 @@ from conftest import (
     assert_same_run,
     methods,
     noise,
-    phases,
     photo,
     quick,
     refusal,
@@ -130,8 +129,8 @@ def test_the_second_phase_remembers_the_firsts_flags(tiny, tmp_path):
 
 def test_one_by_one(tiny, tmp_path):
     train.main(argv("hct", tiny, tmp_path, "--one-by-one --max-steps 2"))
-    second, third = state(tmp_path, "stage2", "best"), state(tmp_path, "stage3")
-    assert all(torch.equal(third[f"student.{name}"], value) for name, value in second.items())
+    second, third = state(tmp_path, "stage2"), state(tmp_path, "stage3")
+    assert all(torch.equal(third[name], value) for name, value in second.items() if name.startswith("student"))
     assert len(evaluate.load_model(tmp_path, stage=3).sets) == 3
 
 
@@ -252,10 +251,10 @@ def test_a_second_phase_on_an_outdated_first_is_set_aside(method, tiny, tmp_path
         assert stored.open_run(tmp_path)["phase"] != first
         train.main(quick(method, tiny, tmp_path, f"--max-steps {steps + 1}"))
         assert list(stored.phase_files(tmp_path)) == [first]
-        assert len(list(tmp_path.glob("*.old"))) == 2 * len(later) * steps  # none is lost
+        assert len(list(tmp_path.glob("*.old"))) == (2 if method == "dcap" else 1) * len(later) * steps  # none is lost
 
 
-@phases
+@cases(("method", "name"), [("dcap", "pretrain"), ("dcap", "finetune-1shot"), ("hct", "stage1")])
 def test_the_starting_point_competes_and_a_result_says_if_it_won(
     method, name, runs, tiny, tmp_path, monkeypatch, capsys
 ):

@@ -75,7 +75,7 @@ MISTAKES = {  # for each file: the right code, and what replaces it
     "train.py": [
         ("self.scaler.scale(share * loss)", "self.scaler.scale(loss)"),
         ("self.scaler.unscale_(self.optimizer)", "pass"),
-        ("if weights and first == 0:", "if False:"),
+        ("if weights and first == 0", "if False"),
         ("        self.optimizer.zero_grad()\n", ""),
         ('("phase", "optimizer", "scaler")', '("phase", "scaler")'),
         ("range(first, limit)", "range(limit - first)"),
