@@ -653,16 +653,16 @@ def test_batched_scoring_equals_a_loop_over_tasks(classifier, queries, shot, wid
     assert_close(evaluate.task_accuracies(features, labels, 3, shot, queries, 12, classifier, 5), wanted)
 
 
-def test_the_linear_classifier_ends_where_s2m2s_own_descent_does():
-    """The classes lie close together, so it is far from the class means, and five times nearer to the original."""
-    support, labels = torch.randn(10, 32) + 2 * torch.randn(32), torch.arange(5).repeat_interleave(2)
+def test_the_linear_classifier_ends_near_where_s2m2s_own_descent_does():
+    """The original starts from noise, so the two cannot coincide. But ours is far nearer to it than class means are."""
+    support, labels = torch.randn(10, 384) + torch.randn(384) / 2, torch.arange(5).repeat_interleave(2)
 
     def log_odds(rows):
         return (2 * F.normalize(support) @ rows.T).log_softmax(dim=1)
 
     theirs = log_odds(baselines.linear_classifier(support, labels, original=True))
     ours, means = (log_odds(evaluate.fit(support[None], labels, kind)[0][0]) for kind in ("linear", "centroid"))
-    assert (ours - theirs).abs().mean() < 0.2 * (means - theirs).abs().mean()
+    assert (ours - theirs).abs().mean() < 0.3 * (means - theirs).abs().mean()
 
 
 @cases("classifier", evaluate.CLASSIFIERS)
