@@ -748,7 +748,7 @@ class FirstSettings:
     # These are section 8's, and are off by default.
     position_start: Literal["noise", "waves"] = _setting("noise", "the position embedding's first values (ours: waves)")
     stem: int = _setting(0, "3×3 convolutions in the place of the patch embedding, one or more a halving (ours)")
-    muon: float = _setting(0.0, "train the transformers' matrices by Muon, at this multiple of AdamW's rate (ours)")
+    muon: float = _setting(0.0, "train the first transformer by Muon, at this multiple of AdamW's rate (ours)")
     mirror_pooling: bool = _setting(False, "embed an image with its mirror image, except in training (ours)")
 
     def view_size(self, scale: float = 1.0) -> int:
@@ -912,7 +912,7 @@ def _make_adamw(groups: list[dict[str, Any]], student: Cascade) -> torch.optim.A
 
 
 class _Muon(torch.optim.AdamW):
-    """AdamW, but the student's matrices and kernels take orthogonal steps (Jordan et al., 2024).
+    """AdamW, but the first transformer's matrices and kernels take orthogonal steps (Jordan et al., 2024).
 
     A few directions dominate a matrix's gradient, and they limit the rate. With all of a step's
     singular values near 1, the rare directions learn as fast.
@@ -921,7 +921,7 @@ class _Muon(torch.optim.AdamW):
     def __init__(self, groups: list[dict[str, Any]], student: Cascade) -> None:
         super().__init__(groups)
         self.multiple = student.settings.muon
-        self.matrices = [layer.weight for layer in student.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        self.matrices = [x.weight for x in student.sets[0].modules() if isinstance(x, nn.Linear | nn.Conv2d)]
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
