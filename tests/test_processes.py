@@ -65,6 +65,7 @@ def launch(arguments):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
     )
 
 
@@ -79,9 +80,9 @@ def two_ranks(source, out):
     """What each process of `test_two_processes` runs under torchrun."""
     rank, save = os.environ["RANK"], stored.Recorder.save
 
-    def save_everywhere(self, *arguments):
+    def save_everywhere(self, *arguments, **options):
         torch.save(self.phase.state_dict(), self.run.folder / f"{self.name}.rank{rank}")
-        save(self, *arguments)
+        save(self, *arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stored.Recorder, "save", save_everywhere)
