@@ -296,11 +296,11 @@ def test_a_vit_with_layer_scale_imports_in_any_wrapping(wrap, tmp_path, capsys):
             scale = weights[f"blocks.{index}.ls{number}.gamma"] = 0.2 + torch.rand(16)
             layer.bias.data += torch.randn(16)
             layer.register_forward_hook(lambda _, x, y, scale=scale: scale * y)
-    torch.save(wrap(weights, other.state_dict()), tmp_path / "vit.pth")
+    torch.save(wrapped := wrap(weights, other.state_dict()), tmp_path / "vit.pth")
     import_vit.main([f"{tmp_path}/vit.pth", "--out", f"{tmp_path}/run", "--heads", "2"])
     images = torch.randn(2, 3, 16, 16)
     assert_close(evaluate.load_model(tmp_path / "run")(images), vit(images).tokens[:, 0])
-    assert "the model is" in capsys.readouterr().err
+    assert ("the model is" in capsys.readouterr().err) == ("cls_token" not in wrapped)  # a bare ViT leaves no choice
 
 
 @methods

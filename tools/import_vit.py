@@ -92,7 +92,8 @@ def _choose(vits: dict[str, Weights], source: object) -> list[Weights]:
     """Of one transformer's versions, the trained one and its teacher, if there is one. It says which it takes."""
     names = sorted(vits, key=lambda name: bool(re.search(r"teacher|momentum|(?<![a-z])ema(?![a-z])", name)))
     taken = [names[0], *[name for name in names[1:] if "teacher" in name][:1]]
-    data.say(f"{source} has ViTs under {names}; the model is {taken[0]!r}, and its teacher {taken[1:] or None}")
+    if any(names):
+        data.say(f"{source} has ViTs under {names}; the model is " + ", and its teacher ".join(map(repr, taken)))
     return [vits[name] for name in taken]
 
 
