@@ -1006,7 +1006,6 @@ TUNED = dict(
     patch_weight=1.0,
     epochs=12,
     batch_size=128,
-    stage2_epochs=2,
     stage2_batch_size=128,
 )
 

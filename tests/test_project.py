@@ -116,14 +116,20 @@ def test_papers_md_names_real_functions():
 
 @cases(
     ("name", "table"),
-    [("dcap-mini-paper", "dcap-iii"), ("dcap-mini", "dcap-tuned"), ("dcap-cifar-fs", "dcap-tuned-cifar-fs")],
+    [
+        ("dcap-mini-paper", "dcap-iii"),
+        ("dcap-mini", "dcap-tuned"),
+        ("dcap-cifar-fs", "dcap-tuned-cifar-fs"),
+        ("hct-cifar-fs", "hct-tuned"),
+    ],
 )
 def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_path):
     row = reproduce.TABLES[table][0]
     folder = ROOT / "weights" / name
     record = json.loads((ROOT / f"docs/results/{table}.json").read_bytes())[row.name]
-    figures = " / ".join(f"{score['accuracy']:.2f}" for score in record["scores"])
-    assert f"| {figures}" in (ROOT / "README.md").read_text(encoding="utf-8")
+    figures = [score["accuracy"] for score in record["scores"] if score["chosen"]]
+    shown = re.search(rf"\| ([\d.]+) / ([\d.]+) \|.*`weights/{name}[ `]", (ROOT / "README.md").read_text("utf-8"))
+    assert list(map(float, shown.groups())) == pytest.approx(figures, abs=0.01)  # half precision moves the last digit
 
     # The row's command must still ask for the settings that made them, however the preset has changed.
     checkpoint = stored.open_run(folder)
