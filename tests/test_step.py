@@ -20,6 +20,7 @@ from test_all import (
 )
 
 
+@pytest.mark.slow
 @phases
 def test_a_step_at_the_papers_true_shapes(method, name):
     few = "--finetune-batch-size 1 --finetune-queries 1 1" if method == "dcap" else "--stage2-batch-size 1"

@@ -109,7 +109,7 @@ def main() -> None:
                 (copy / file).write_text(source.replace(right, wrong), encoding="utf-8")
                 names = _TESTS.get(file, "all pieces pooling settings step").split()
                 sections = ["test_all.py" if name == "all" else f"tests/test_{name}.py" for name in names]
-                command = [sys.executable, "-B", "-m", "pytest", "-qx", "--tb=no", "-k", "not true_shapes", *sections]
+                command = [sys.executable, "-B", "-m", "pytest", "-qx", "--tb=no", *sections]
                 lines = subprocess.run(command, cwd=copy, capture_output=True, text=True).stdout.splitlines()
                 caught = next((line.split()[1] for line in lines if line.startswith("FAILED")), None)
                 missed += not caught
