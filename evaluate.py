@@ -287,10 +287,11 @@ def benchmark(
     latest = runs.open_run(run)
     stages = protocol["stage"] or [runs.chosen_stage(latest)]
     deepest = runs.last_stage(latest) if "joined" in stages else max(stages)
+    of_shot = {shot: runs.open_run(run, shot) for shot in protocol["shot"]}  # DCAP has a model for each
 
     rows, accuracies, used, embedded = [], [], [], {}
     for stage, shot, classifier in itertools.product(stages, sorted(protocol["shot"]), protocol["classifier"]):
-        checkpoint = runs.open_run(run, shot)  # DCAP has a model for each number of shots
+        checkpoint = of_shot[shot]
         row = protocol | results.describe(checkpoint, stage, teacher, split, name)
         path = checkpoint["path"]
         if path not in embedded:  # each image goes through each model once
