@@ -766,6 +766,7 @@ class Settings(FirstSettings):
         "farthest", "each new centre is the farthest point (released), or drawn at random (Algorithm 1)"
     )
     one_by_one: bool = _setting(False, "train the second transformer, then the third (Table 10)")
+    stage2_start: Literal["model", "teacher"] = _setting("model", "stage 1's student (released), or its teacher")
     stage2_depth: int = _setting(12, "blocks of each later transformer (Table 4: ViT-S)")
     stage2_epochs: float = _setting(2, "length of stage 2 (Table 5)")
     stage2_schedule: float = _setting(50, "epochs of the schedules whose start it runs; 0: all (our guess)")
@@ -1007,6 +1008,8 @@ TUNED = dict(
     epochs=12,
     batch_size=128,
     stage2_batch_size=128,
+    # The teacher averages the student's last steps, and so does better on new classes.
+    stage2_start="teacher",
 )
 
 PRESETS = {"paper": {}, "small": SMALL, "tuned": TUNED}  # what each changes of the defaults

@@ -279,4 +279,6 @@ def starting_point(run: Run, name: str) -> tuple[Record, Record]:
         history = start.get("history", {})
         last = dict(phase=name, step=0, best=-1.0, seconds=0.0, training={}, history=history, new_classifier=is_new)
     dropped = run.method.CLASS_WEIGHTS if last["new_classifier"] else ()
-    return {key: weight for key, weight in start.get("model", {}).items() if not key.startswith(dropped)}, last
+    # A phase may ask for its parent's teacher. An import has only one model, which then serves.
+    weights = start.get(getattr(run.settings, f"{name}_start", "model")) or start.get("model", {})
+    return {key: weight for key, weight in weights.items() if not key.startswith(dropped)}, last

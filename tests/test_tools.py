@@ -310,7 +310,8 @@ def test_a_small_export_gives_nearly_the_same_features_and_can_be_built_on(metho
     assert_close(
         *(evaluate.load_model(run, stage=1)(images) for run in (runs / method, tmp_path / "out")), atol=0.02, rtol=0.01
     )
-    assert torch.float32 not in {x.dtype for x in torch.load(tmp_path / "out" / name)["model"].values()}
+    for kind in ["model", "teacher"] if method == "hct" else ["model"]:  # stage 2 may start from either
+        assert torch.float32 not in {x.dtype for x in torch.load(tmp_path / "out" / name)[kind].values()}
     rows = train.train(
         argv(method, tiny, tmp_path / "run", f"--init {tmp_path}/out --max-steps 1 --report val --batch-size 4")
     )

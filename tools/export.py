@@ -2,7 +2,7 @@
 
     python -m tools.export RUN OUT               each phase's best checkpoint, and a thinned log
     python -m tools.export RUN OUT --resumable   also all that training needs to go on
-    python -m tools.export RUN OUT --small       in half precision, and without teachers
+    python -m tools.export RUN OUT --small       in half precision, and with no teacher but stage 1's
 
 `evaluate.py` and `--init` take OUT as they take RUN. A path inside becomes `./NAME`, so give `--data`.
 """
@@ -42,9 +42,10 @@ def export(run: Path, out: Path, resumable: bool = False, small: bool = False) -
                 checkpoint.pop("training", None)
                 name = f"{checkpoint['phase']}-best.pt"
             if small:
-                checkpoint.pop("teacher", None)
-                weights = checkpoint["model"]
-                weights.update({key: x.half() for key, x in weights.items() if x.is_floating_point()})
+                if checkpoint["phase"] != "stage1":  # stage 2 may start from that one's teacher
+                    checkpoint.pop("teacher", None)
+                for weights in checkpoint["model"], checkpoint.get("teacher", {}):
+                    weights.update({key: x.half() for key, x in weights.items() if x.is_floating_point()})
             runs.write(partial / name, checkpoint)
         entries = _thinned(read_log(run))
         runs.write(partial / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries).encode())
