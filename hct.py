@@ -1010,6 +1010,7 @@ TUNED = dict(
     stage2_batch_size=128,
     # The teacher averages the student's last steps, and so does better on new classes.
     stage2_start="teacher",
+    stage2_lr=3e-4,
 )
 
 PRESETS = {"paper": {}, "small": SMALL, "tuned": TUNED}  # what each changes of the defaults

@@ -127,9 +127,10 @@ def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_
     row = reproduce.TABLES[table][0]
     folder = ROOT / "weights" / name
     record = json.loads((ROOT / f"docs/results/{table}.json").read_bytes())[row.name]
-    figures = [score["accuracy"] for score in record["scores"] if score["chosen"]]
-    shown = re.search(rf"\| ([\d.]+) / ([\d.]+) \|.*`weights/{name}[ `]", (ROOT / "README.md").read_text("utf-8"))
-    assert list(map(float, shown.groups())) == pytest.approx(figures, abs=0.01)  # half precision moves the last digit
+    readme = (ROOT / "README.md").read_text("utf-8")
+    *shown, stage = re.search(rf"\| ([\d.]+) / ([\d.]+) \|.*`weights/{name}(?: --stage (\d))?[ `]", readme).groups()
+    figures = [score["accuracy"] for score in record["scores"] if score["stage"] == int(stage or 1)]
+    assert list(map(float, shown)) == pytest.approx(figures, abs=0.01)  # half precision moves the last digit
 
     # The row's command must still ask for the settings that made them, however the preset has changed.
     checkpoint = stored.open_run(folder)
