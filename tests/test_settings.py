@@ -156,6 +156,7 @@ SETTINGS = {
         "stage2_warmup_epochs": ("0.5", lambda p: [p.groups(step)[0] for step in range(2)], [0.0005, 0.001]),
         "stage2_batch_size": ("8", lambda p: (len(p.images()[0]), p.phase.epoch_steps), (8, 9)),
         "stage2_lr": ("0.3", lambda p: p.groups(0)[0], 0.3),
+        "stage2_start": "test_stage_2_freezes_the_first_transformer_that_it_is_asked_for",
         "one_by_one": "test_one_by_one",
         **dict.fromkeys(("pooling", "solver", "seeding"), "test_the_cascade_pools_as_its_settings_say"),
     },
