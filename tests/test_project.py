@@ -129,8 +129,8 @@ def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_
     record = json.loads((ROOT / f"docs/results/{table}.json").read_bytes())[row.name]
     readme = (ROOT / "README.md").read_text("utf-8")
     *shown, stage = re.search(rf"\| ([\d.]+) / ([\d.]+) \|.*`weights/{name}(?: --stage (\d))?[ `]", readme).groups()
-    figures = [score["accuracy"] for score in record["scores"] if score["stage"] == int(stage or 1)]
-    assert list(map(float, shown)) == pytest.approx(figures, abs=0.01)  # half precision moves the last digit
+    figures = [f"{score['accuracy']:.2f}" for score in record["scores"] if score["stage"] == int(stage or 1)]
+    assert shown == figures
 
     # The row's command must still ask for the settings that made them, however the preset has changed.
     checkpoint = stored.open_run(folder)
