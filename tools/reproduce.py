@@ -38,12 +38,14 @@ class Row(NamedTuple):
 DCAP = "dcap --data cifar-fs --preset small --epsilon printed"
 ZERO = f"{DCAP} --pretraining none --finetune-lr 0.03 --finetune-epochs 5"
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
+FINETUNE = f"{MINI} --init mini-conv4-64"
 AT_32_PX = "--image-size 32 --window 1 --crop-area 0.5 --finetune-crop-area 0.5 --epochs 50 --finetune-epochs 6"
 HCT, STAGES = "hct --data cifar-fs --preset tuned", "--stage 1 2 3"
 TABLES = {
     "dcap-iii": [
-        Row("mini-conv4-64", f"{MINI} --epsilon printed", paper="53.68 / 68.62"),
-        Row("mini-conv4-64-gap", f"{MINI} --init mini-conv4-64 --pooling gap --shot 1"),
+        Row("mini-conv4-64", MINI, paper="53.68 / 68.62"),
+        Row("mini-conv4-64-printed", f"{FINETUNE} --epsilon printed"),
+        Row("mini-conv4-64-gap", f"{FINETUNE} --pooling gap --shot 1", against="mini-conv4-64-printed"),
     ],
     "dcap-tuned": [Row("dcap-mini", "dcap --data MINI --preset tuned", paper="53.68 / 68.62")],
     "dcap-tuned-cifar-fs": [Row("dcap-cifar-fs", f"dcap --data cifar-fs --preset tuned {AT_32_PX}")],
