@@ -40,6 +40,10 @@ ZERO = f"{DCAP} --pretraining none --finetune-lr 0.03 --finetune-epochs 5"
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
 FINETUNE = f"{MINI} --init mini-conv4-64"
 AT_32_PX = "--image-size 32 --window 1 --crop-area 0.5 --finetune-crop-area 0.5 --epochs 50 --finetune-epochs 6"
+RESNET = (
+    "dcap --data MINI --preset tuned --backbone resnet12 --image-size 56 --window 0.72 --crop-area 0.3 --val-images 100"
+    " --pretraining dense --epochs 14 --batch-size 192 --lr 0.07 --finetune-epochs 0.3 --finetune-lr 0.01"
+)
 HCT, STAGES = "hct --data cifar-fs --preset tuned", "--stage 1 2 3"
 TABLES = {
     "dcap-iii": [
@@ -48,6 +52,7 @@ TABLES = {
         Row("mini-conv4-64-gap", f"{FINETUNE} --pooling gap --shot 1", against="mini-conv4-64-printed"),
     ],
     "dcap-tuned": [Row("dcap-mini", "dcap --data MINI --preset tuned", paper="53.68 / 68.62")],
+    "dcap-resnet12": [Row("dcap-mini-resnet12", RESNET, paper="65.20 / 80.93")],
     "dcap-tuned-cifar-fs": [Row("dcap-cifar-fs", f"dcap --data cifar-fs --preset tuned {AT_32_PX}")],
     "dcap-iv": [  # the paper's figures in this table and the next are of ResNet12 on miniImageNet, 1-shot
         Row("dc-attpool", DCAP, paper="65.20"),
