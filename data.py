@@ -383,7 +383,8 @@ class Split:
     def subset(self, chosen: np.ndarray) -> Split:
         """The images that a mask or a list of indices picks, with no pixels copied."""
         spans = None if self.pixels is None else self.spans[chosen]
-        return replace(self, labels=self.labels[chosen], paths=self.paths[chosen], spans=spans)
+        digests = None if self.digests is None else self.digests[chosen]
+        return replace(self, labels=self.labels[chosen], paths=self.paths[chosen], spans=spans, digests=digests)
 
     def places(self) -> np.ndarray:
         """Each image's place in a fixed shuffle of its class, (N,): `places() < 50` samples 50 a class."""

@@ -287,6 +287,9 @@ class Learner(nn.Module):
         """The embeddings as (B, 1, d), for code that also takes models with several stages."""
         return self.forward(images)[:, None]
 
+    def keep_stages(self, count: int) -> None:
+        """A cascade drops its later stages here. This model has only one."""
+
     # How the model learns (§IV-C). The phases call these.
 
     def freeze_classifier(self) -> None:
@@ -328,7 +331,7 @@ class Phase(nn.Module):
         super().__init__()
         self.settings = settings
         self.model = model
-        self.rates = (lr, settings.regressor_lr)
+        self.lr = lr
         self.epoch_steps = epoch_steps
         self.steps = math.ceil(epochs * epoch_steps)
         # A drop below 1 is a share of the whole phase; any other is an epoch.
@@ -349,7 +352,7 @@ class Phase(nn.Module):
     ) -> None:
         """After `backward`: set the rates, then step. A loss scaler passes its own step as `take_step`."""
         scale = self.model.rate_scale(step, self.steps, self.drops)
-        for group, rate in zip(optimizer.param_groups, self.rates, strict=True):
+        for group, rate in zip(optimizer.param_groups, (self.lr, self.settings.regressor_lr), strict=True):
             group["lr"] = rate * scale
         (take_step or optimizer.step)()
 
@@ -451,8 +454,10 @@ class Finetune(Phase):
 
 
 def _start_from(model: Learner, weights: dict[str, Tensor] | None) -> None:
-    """Load `weights`. What they lack stays random."""
-    model.load_state_dict(model.state_dict() | (weights or {}))
+    """Load `weights`. What they lack stays random, and a regressor that `model` has no place for is left out."""
+    own = model.state_dict()
+    usable = {name: x for name, x in (weights or {}).items() if name in own or not name.startswith("pooling.")}
+    model.load_state_dict(own | usable)
 
 
 # ---- 4. Settings -----------------------------------------------------------------------------------
@@ -611,9 +616,22 @@ def make_phase(
     return phase
 
 
-def architecture(settings: Settings) -> dict[str, Any]:
-    """The settings that pretrained weights fix, and that `--init` therefore takes from them."""
-    return dict(backbone=settings.backbone, poolings=settings.poolings, pretraining=settings.pretraining)
+def starting_candidates(name: str, settings: Settings) -> tuple[str, ...]:
+    """Which models of an earlier checkpoint the phase `name` may start from. DCAP's checkpoints hold only one."""
+    return ("model",)
+
+
+def architecture(name: str, settings: Settings) -> dict[str, Any]:
+    """The settings that the weights of the phase `name` fix, and that `--init` therefore takes from them."""
+    fixed = dict(backbone=settings.backbone, poolings=settings.poolings, pretraining=settings.pretraining)
+    if name != "pretrain" and settings.pooling == "attentive":
+        fixed["regressor_kernel"] = settings.regressor_kernel
+    return fixed
+
+
+def stage_count(name: str, settings: Settings) -> int:
+    """How many features the model of the phase `name` gives an image. Only a cascade has more than one."""
+    return 1
 
 
 # ---- 6. Not in the paper: recipes for a CPU --------------------------------------------------------

@@ -365,6 +365,10 @@ class Cascade(nn.Module):
         outputs, _ = self.run(Flow(images), 0, len(self.sets))
         return torch.stack([encoded.tokens[:, 0] for encoded in outputs], dim=1)
 
+    def keep_stages(self, count: int) -> None:
+        """Drop all transformers after the first `count`."""
+        del self.sets[count:]
+
     def run(self, flow: Flow, start: int, stop: int, patches: bool = False) -> tuple[list[Encoded], Flow]:
         """Pass `flow` through transformers `start` to `stop` - 1: their outputs, and what flows on.
 
@@ -535,7 +539,10 @@ class Phase(nn.Module):
         self.frozen = int(name[-1]) - 1  # how many transformers are already trained
 
         self.student = make_model(name, s)
-        self.student.load_state_dict(self.student.state_dict() | (start or {}))  # what `start` lacks stays random
+        # What `start` lacks stays random, and its transformers beyond this phase's are left out.
+        surplus = tuple(f"sets.{index}." for index in range(len(self.student.sets), 3))
+        usable = {key: weight for key, weight in (start or {}).items() if not key.startswith(surplus)}
+        self.student.load_state_dict(self.student.state_dict() | usable)
         frozen = self.student.sets[: self.frozen].requires_grad_(False)
 
         # The teacher starts as a copy of the student. `memo` makes it share the frozen transformers.
@@ -766,7 +773,9 @@ class Settings(FirstSettings):
         "farthest", "each new centre is the farthest point (released), or drawn at random (Algorithm 1)"
     )
     one_by_one: bool = _setting(False, "train the second transformer, then the third (Table 10)")
-    stage2_start: Literal["model", "teacher"] = _setting("model", "stage 1's student (released), or its teacher")
+    stage2_start: Literal["model", "teacher"] = _setting(
+        "model", "stage 2 freezes stage 1's student (released), or its teacher if that validates at least as well"
+    )
     stage2_depth: int = _setting(12, "blocks of each later transformer (Table 4: ViT-S)")
     stage2_epochs: float = _setting(2, "length of stage 2 (Table 5)")
     stage2_schedule: float = _setting(50, "epochs of the schedules whose start it runs; 0: all (our guess)")
@@ -844,10 +853,25 @@ def feed(name: str, s: Settings) -> dict[str, Any]:
 make_phase = Phase
 
 
-def architecture(s: Settings) -> dict[str, Any]:
-    """The settings that a first transformer's weights fix, and that `--init` therefore takes from them."""
+def starting_candidates(name: str, settings: Settings) -> tuple[str, ...]:
+    """Which models of an earlier checkpoint the phase `name` may start from. Validation chooses among them."""
+    if name == "stage2" and settings.stage2_start == "teacher":
+        return "teacher", "model"  # after a short stage 1, the teacher still lags far behind the student
+    return ("model",)
+
+
+def architecture(name: str, s: Settings) -> dict[str, Any]:
+    """The settings that the weights of the phase `name` fix, and that `--init` therefore takes from them."""
     grid = s.position_grid or s.view_size() // s.patch
-    return dict(patch=s.patch, width=s.width, depth=s.depth, heads=s.heads, position_grid=grid, stem=s.stem)
+    fixed = dict(patch=s.patch, width=s.width, depth=s.depth, heads=s.heads, position_grid=grid, stem=s.stem)
+    if name != "stage1":
+        fixed["stage2_depth"] = s.stage2_depth
+    return fixed
+
+
+def stage_count(name: str, settings: Settings) -> int:
+    """How many transformers the model of the phase `name` has."""
+    return {"stage1": 1, "stage2": 2 if settings.one_by_one else 3, "stage3": 3}[name]
 
 
 # ---- 8. Not in the paper: recipes for a CPU --------------------------------------------------------
@@ -857,8 +881,8 @@ def architecture(s: Settings) -> dict[str, Any]:
 
 def make_model(name: str, settings: Settings, classes: int = 0) -> Cascade:
     """The model that the phase `name` exports, with random weights: the paper's, unless the settings ask for more."""
-    stages = {"stage1": 1, "stage2": 2 if settings.one_by_one else 3, "stage3": 3}
-    return (_MirroredCascade if settings.mirror_pooling else Cascade)(settings, stages[name])
+    kind = _MirroredCascade if settings.mirror_pooling else Cascade
+    return kind(settings, stage_count(name, settings))
 
 
 class _MirroredCascade(Cascade):

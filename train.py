@@ -116,7 +116,9 @@ class Stepper:
 def train_phase(run: runs.Run, name: str) -> None:
     """Train the phase `name` from wherever its last checkpoint left it."""
     machine = run.machine
-    weights, last = planning.starting_point(run, name)  # what it is built on, and how far it has come
+    processes.on_rank_zero(runs.restore_best, run.folder, name)
+    candidates, last = planning.starting_point(run, name)  # what it may be built on, and how far it has come
+    weights = candidates[0] if len(candidates) == 1 else _best_start(run, name, candidates)
     phase = _make_phase(run, name, weights)
     first, limit = last["step"], min(phase.steps, machine.max_steps or phase.steps)
     if first >= limit:
@@ -155,6 +157,12 @@ def train_phase(run: runs.Run, name: str) -> None:
                 if number:
                     data.say(f"stopped and saved at step {done} of {name}; the same command resumes")
                     sys.exit(128 + number)
+
+
+def _best_start(run: runs.Run, name: str, candidates: list[Record]) -> Record:
+    """The weights whose first stage does best on the validation classes."""
+    _, held = planning.make_batches(run, name)
+    return max(candidates, key=lambda each: validate(run, name, _make_phase(run, name, each), held)["validation"][0])
 
 
 def _make_phase(run: runs.Run, name: str, weights: Record) -> Any:

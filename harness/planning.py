@@ -52,8 +52,13 @@ def settle(args: argparse.Namespace) -> Run:
     # 3. The data, and how it relates to what the starting weights have seen.
     about = dict(asdict(tasks), data=source, data_dir=flags.get("data_dir", data.DATA_DIR), init=flags.get("init"))
     processes.on_rank_zero(data.locate, source, about["data_dir"])  # only one process may download it
-    splits, classes = _read_splits(about, earlier.get("classes"), method, settings, machine)
+    splits, classes = _read_splits(about, (earlier or init or {}).get("classes"), method, settings, machine)
     record = _describe_data(splits, init, earlier, method)
+    is_same_data = init and init["outside_data"] == record["outside_data"] and not record["new_classes"]
+    if init and is_same_data and not init["run"]["mirror"] and "mirror" not in flags:
+        values |= dict(method.ONE_VIEW, mirror=False)
+        settings, tasks = _fill(method.Settings, values | typed), _fill(RunSettings, values | typed)
+        about.update(mirror=False)
 
     # 4. The phases. A run with nothing to train in its first phase starts with the second.
     names, phase = method.phase_names(settings, tasks.shot), args.phase
@@ -98,14 +103,15 @@ def _data_and_preset(flags: Record) -> tuple[str, str]:
 
 
 def _read_init(flags: Record, method: Any) -> tuple[Record, Record]:
-    """The first-phase checkpoint that `--init` points at, and the settings that come with its weights."""
-    path, first = Path(flags["init"]), method.PHASES[0]
-    init = runs.open_run(runs.phase_file(path, first) or path)
-    if init["phase"] != first:
-        raise Refusal(f"--init needs a {first} checkpoint, and {init['path']} is of {init['phase']}")
-    fixed = method.architecture(method.Settings(**init["settings"]))
-    if fixed | flags != flags | fixed:  # they disagree somewhere
-        raise Refusal(f"the weights of --init have {cli.as_flags(fixed)}: leave those flags out")
+    """The checkpoint that `--init` points at, and the settings that come with its weights."""
+    path = Path(flags["init"])
+    init = runs.open_run(runs.phase_file(path, method.PHASES[0]) or path)
+    if runs.METHODS[init["method"]] is not method:
+        raise Refusal(f"--init needs weights of the same method, and {init['path']} is of {init['method']}")
+    fixed = method.architecture(init["phase"], method.Settings(**init["settings"]))
+    for name, value in fixed.items():
+        if flags.get(name, value) != value:
+            raise Refusal(f"the weights of --init have {cli.as_flags({name: value})}: leave that flag out")
     return init, dict(fixed, image_size=init["settings"]["image_size"])
 
 
@@ -138,6 +144,8 @@ def _read_splits(about: Record, recorded: Any, method: Any, settings: Any, machi
     side = max(data.View(**view).side_needed() for feed in feeds for view in feed["views"])
     for name in used:
         split = splits[name] = splits[name].decoded(side, 0 if name == "test" else machine.cache_gb * 2**30)
+        if name == "train" and about["train_images"]:
+            split = splits[name] = split.subset(split.places() < about["train_images"])
         data.say(f"{name}: {len(split.classes)} classes, {len(split):,} images of {results.source_size(split.survey)}")
     if splits["train"].pixels is None:
         data.say("note: images are read from their files at each step; a larger --cache-gb would keep them in memory")
@@ -157,6 +165,7 @@ def _describe_data(splits: Record, init: Record | None, earlier: Record, method:
         shared = len(np.intersect1d(seen, train.digests)) / min(len(seen), len(digests["train"]))
         is_other = init["classes"]["train"] != train.classes or shared < 0.9
         digests["train"] = torch.cat([digests["train"], seen]).unique()  # all that the weights will have seen
+        digests["val"] = torch.cat([digests["val"], init["digests"].get("val", digests["val"])]).unique()
         record = dict(
             outside_data=init["outside_data"] or (Path(init["run"]["data"]).name if is_other else None),
             init_weights=runs.fingerprint(init["model"]),
@@ -260,8 +269,8 @@ def _check_phase(run: Run, name: str) -> None:
         raise Refusal(f"{run.folder} has a result but no {name}-last.pt to go on from: choose another --out")
 
 
-def starting_point(run: Run, name: str) -> tuple[Record, Record]:
-    """The weights that the phase `name` is built with, if any; and its last checkpoint, or step 0's blanks."""
+def starting_point(run: Run, name: str) -> tuple[list[Record], Record]:
+    """The weights that the phase `name` may be built with; and its last checkpoint, or step 0's blanks."""
     path = run.folder / f"{name}-last.pt"
     start = last = runs.read_checkpoint(path) if path.exists() else {}
     if not last.get("step"):
@@ -279,6 +288,6 @@ def starting_point(run: Run, name: str) -> tuple[Record, Record]:
         history = start.get("history", {})
         last = dict(phase=name, step=0, best=-1.0, seconds=0.0, training={}, history=history, new_classifier=is_new)
     dropped = run.method.CLASS_WEIGHTS if last["new_classifier"] else ()
-    # A phase may ask for its parent's teacher. An import has only one model, which then serves.
-    weights = start.get(getattr(run.settings, f"{name}_start", "model")) or start.get("model", {})
-    return {key: weight for key, weight in weights.items() if not key.startswith(dropped)}, last
+    kinds = ("model",) if last["step"] else run.method.starting_candidates(name, run.settings)
+    candidates = [start[kind] for kind in kinds if kind in start] or [{}]
+    return [{key: x for key, x in each.items() if not key.startswith(dropped)} for each in candidates], last

@@ -40,6 +40,7 @@ class RunSettings:
     way: int = _setting(5, "classes in a task (both papers)")
     shot: tuple[int, ...] = _setting((1, 5), "examples of each class; DCAP fine-tunes a model for each (both papers)")
     queries: int = _setting(15, "queries of each class in validation, and in DCAP's test (the custom)")
+    train_images: int = _setting(0, "images of each class to train on; 0: all")
     val_images: int = _setting(0, "images of each class that validation looks at; 0: all")
     mirror: bool = _setting(True, "mirror half the views; turn it off if a mirror image is another class")
     class_depth: int = _setting(1, "how many folders deep a class's folder lies; 2 for Omniglot's alphabet/character")
@@ -241,6 +242,16 @@ def open_run(run: str | Path, shot: int = 1) -> Record:
     return read_checkpoint([*phase_files(Path(run), shot).values(), run][0])
 
 
+def restore_best(folder: Path, phase: str) -> None:
+    """A phase's first save writes its last checkpoint before its best. Finish that save if a kill cut it short."""
+    best, last = folder / f"{phase}-best.pt", folder / f"{phase}-last.pt"
+    if last.exists() and not best.exists():
+        checkpoint = load(last)
+        if checkpoint["best"] >= 0:
+            del checkpoint["training"]
+            write(best, checkpoint)
+
+
 def lock(folder: Path) -> IO[str]:
     """Keep other runs out until the returned file is closed, or the process ends in any way."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -388,7 +399,7 @@ class Recorder:
         # The best goes first, so a run that dies in between comes here again. But it never lies there alone.
         if is_best:
             if not last.exists():
-                write(last, dict(whole, best=-1.0))
+                write(last, whole)
             write(best, checkpoint)
         write(last, whole)
 

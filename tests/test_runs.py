@@ -127,13 +127,20 @@ def test_the_second_phase_remembers_the_firsts_flags(tiny, tmp_path):
     assert (settings["lr"], settings["finetune_lr"], settings["backbone"]) == (0.02, 0.005, "conv4-32")
 
 
-@cases("start", ["model", "teacher"])
-def test_stage_2_freezes_the_first_transformer_that_it_is_asked_for(start, runs, tiny, tmp_path):
+@cases(
+    ("start", "teachers_score", "frozen"),
+    [("model", 60, "model"), ("teacher", 60, "teacher"), ("teacher", 40, "model")],
+)
+def test_stage_2_freezes_the_first_transformer_that_it_is_asked_for(
+    start, teachers_score, frozen, runs, tiny, tmp_path, monkeypatch
+):
+    scores = itertools.chain([teachers_score], itertools.repeat(50))
+    monkeypatch.setattr(train, "validate", lambda *_: {"validation": [next(scores)]})
     train.main(argv("hct", tiny, tmp_path, f"--init {runs}/hct --stage2-start {start} --max-steps 1"))
     first, cascade = evaluate.read_checkpoint(runs / "hct/stage1-best.pt"), state(tmp_path, "stage2")
     for kind in ("model", "teacher"):
         same = all(torch.equal(x, cascade[f"student.{name}"]) for name, x in first[kind].items())
-        assert same == (kind == start)
+        assert same == (kind == frozen)
 
 
 def test_one_by_one(tiny, tmp_path):
