@@ -5,8 +5,8 @@ simply average them (global average pooling, GAP). DCAP changes that twice. Firs
 to name an image's class from every descriptor alone, so that each means something (dense
 classification). Then it is fine-tuned on few-shot tasks, while a small regressor learns which
 descriptors to trust, so that the average leans towards the object and away from the background
-(attentive pooling). The first loss goes on meanwhile. We depart from the paper in one point: that loss
-keeps pretraining's smoothing ε, because the printed ε = 1 - A wipes the labels out (see `Finetune`).
+(attentive pooling). The dense loss continues during fine-tuning. We depart from the paper in one point:
+that loss keeps pretraining's label smoothing ε, because the paper's ε = 1 - A erases the labels (see `Finetune`).
 
     images (B, 3, 84, 84) ─ backbone ─> descriptors (B, r, d)           r = 5 × 5 cells, d channels
                                           │               │
@@ -58,7 +58,7 @@ def _require(condition: bool, message: str) -> None:
 
 
 def _check_shapes(**tensors: Tensor) -> None:
-    """Refuse what would otherwise broadcast. In `_check_shapes(Br=x, BrC=y)`, each letter is one size."""
+    """Refuse shapes that would otherwise broadcast. `_check_shapes(Br=x, BrC=y)` wants x (B, r) and y (B, r, C)."""
     sizes: dict[str, int] = {}
     for letters, tensor in tensors.items():
         agree = [sizes.setdefault(letter, size) == size for letter, size in zip(letters, tensor.shape, strict=False)]
@@ -77,7 +77,7 @@ def centroid_logits(queries: Tensor, support: Tensor) -> Tensor:
 
     queries (tasks, Q, d) and support (tasks, way, shot, d) give logits (tasks, Q, way).
     """
-    _check_shapes(TQd=queries, TWSd=support)
+    _check_shapes(TQd=queries, TWSd=support)  # T tasks, W classes (the way), S shots
     centroids = support.mean(dim=2)  # Eq. 4
     # A cosine (Eq. 3) would make both sides unit vectors, and need a temperature τ. Eq. 5 leaves the
     # query its length, so the network can say how sure it is of each image.
@@ -160,7 +160,7 @@ def meta_loss(embeddings: Tensor, shot: int) -> Tensor:
 
     embeddings are (tasks, way, shot + queries, d): a row for each class, with its support first.
     """
-    _check_shapes(TWNd=embeddings)
+    _check_shapes(TWNd=embeddings)  # T tasks, W classes, N images of each
     _require(0 < shot < embeddings.shape[2], "each class needs a support image and a query")
     way = embeddings.shape[1]
     support = embeddings[:, :, :shot]
@@ -179,7 +179,6 @@ def entropy_loss(log_alpha: Tensor) -> Tensor:
 
 # ---- 2. The backbones ------------------------------------------------------------------------------
 
-Backbone = Literal["conv4-32", "conv4-64", "conv4-128", "conv4-256", "resnet12"]
 WIDTHS = {  # channels of the four blocks: Table I, and §IV-B
     "conv4-32": (32, 32, 32, 32),
     "conv4-64": (64, 64, 64, 64),
@@ -189,8 +188,13 @@ WIDTHS = {  # channels of the four blocks: Table I, and §IV-B
 }
 
 
-def make_backbone(name: str, poolings: int = 4) -> nn.Sequential:
-    """f_θ: images (B, 3, H, W) to maps (B, d, h, w). Conv4-64 maps 84 px to 64 × 5 × 5."""
+def make_backbone(name: str, poolings: int = 4) -> nn.Module:
+    """f_θ: images (B, 3, H, W) to maps (B, d, h, w). Conv4-64 maps 84 px to 64 × 5 × 5.
+
+    To use your own backbone, return it here for a `name` of your choice. `--backbone NAME` then works everywhere.
+    """
+    if name not in WIDTHS:
+        raise Refusal(f"there is no backbone {name}: choose from {', '.join(WIDTHS)}, or add it to dcap.make_backbone")
     widths = (3, *WIDTHS[name])
     is_residual = name == "resnet12"
     blocks = []
@@ -198,14 +202,14 @@ def make_backbone(name: str, poolings: int = 4) -> nn.Sequential:
         body = Residual(widths[i], widths[i + 1]) if is_residual else conv_norm(widths[i], widths[i + 1])
         halve = nn.MaxPool2d(2) if i < poolings else nn.Identity()
         activation = nn.LeakyReLU(0.1) if is_residual else nn.ReLU()
-        # The paper pools after the activation. A rising function and a maximum commute, so this
+        # The paper pools after the activation. An increasing function and a maximum commute, so this
         # is the same, and the activation sees a quarter of the values.
         blocks.append(nn.Sequential(body, halve, activation))
     return nn.Sequential(*blocks)
 
 
 def conv_norm(inputs: int, outputs: int, kernel: int = 3) -> nn.Sequential:
-    """A convolution that keeps the map's size, and batch norm, which makes a bias needless."""
+    """A convolution that keeps the map's size, and batch norm, which makes a bias unnecessary."""
     return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False), nn.BatchNorm2d(outputs))
 
 
@@ -232,7 +236,7 @@ class Pooled(NamedTuple):
     """What pooling makes of B feature maps."""
 
     embeddings: Tensor  # (B, d): what Eq. 9 and the test compare
-    classified: Tensor  # what Eq. 11 classifies: the descriptors (B, r, d), or one vector an image, (B, 1, d)
+    classified: Tensor  # the input of Eq. 11's classifier: the descriptors (B, r, d), or their pooling (B, 1, d)
     attention: Tensor | None = None  # A, (B, r)
     log_alpha: Tensor | None = None  # log α, (B, r)
 
@@ -240,21 +244,21 @@ class Pooled(NamedTuple):
 class Learner(nn.Module):
     """The backbone, the "global" classifier (W, b) over base classes, and perhaps attentive pooling.
 
-    `backbone` may be any module from images (B, 3, H, W) to maps (B, d, h, w), in the settings' place.
+    `backbone` may be any module from images (B, 3, H, W) to maps (B, d, h, w). By default, the settings name it.
     """
 
     def __init__(self, settings: Settings, classes: int, attentive: bool, backbone: nn.Module | None = None) -> None:
         super().__init__()
         self.settings = settings
         self.image_size, self.test_crop = settings.image_size, 1.0  # evaluation sees the whole middle square
-        if backbone is None:
-            self.backbone: nn.Module = make_backbone(settings.backbone, settings.poolings)
-            self.layout = torch.channels_last  # in which convolution, batch norm and pooling are fastest
+        self.backbone = make_backbone(settings.backbone, settings.poolings) if backbone is None else backbone
+        self.has_papers_backbone = backbone is None and settings.backbone in WIDTHS
+        if self.has_papers_backbone:
+            self.layout = torch.channels_last  # the memory layout in which convolutions are fastest
             channels = WIDTHS[settings.backbone][-1]
         else:
-            self.backbone = backbone
-            self.layout = torch.contiguous_format  # which any module can take
-            channels = _count_channels(backbone, settings.image_size)
+            self.layout = torch.contiguous_format  # the one that any module can take
+            channels = _count_channels(self.backbone, settings.image_size)
         self.classifier = nn.Linear(channels, classes)
         self.pooling = None
         if attentive:
@@ -293,7 +297,7 @@ class Learner(nn.Module):
     # How the model learns (§IV-C). The phases call these.
 
     def freeze_classifier(self) -> None:
-        """Keep (W, b) as pretraining left them, so that Eq. 11 ties the descriptors to what they meant."""
+        """Keep (W, b) as pretraining left them, so that Eq. 11 makes the descriptors keep their meaning."""
         self.classifier.requires_grad_(False)
 
     def make_optimizer(self, network: list[nn.Parameter], regressor: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -305,15 +309,17 @@ class Learner(nn.Module):
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return optimizer
 
-    def rate_scale(self, step: int, steps: int, drops: list[int]) -> float:
-        """What is left of the learning rates at `step` of `steps`: each of the `drops` leaves a tenth."""
+    def lr_factor(self, step: int, steps: int, drops: list[int]) -> float:
+        """The factor on the learning rates at `step` of `steps`. It falls tenfold at each of the steps `drops`."""
         return 0.1 ** sum(step >= drop for drop in drops)
 
 
 @torch.no_grad()
 def _count_channels(backbone: nn.Module, size: int) -> int:
     """Pass a blank image through a copy of `backbone`, so that its batch norm learns nothing from it."""
-    maps = copy.deepcopy(backbone).eval()(next(backbone.parameters(), torch.empty(0)).new_zeros(1, 3, size, size))
+    any_weight = next(backbone.parameters(), torch.empty(0))
+    blank_image = any_weight.new_zeros(1, 3, size, size)  # on the backbone's device
+    maps = copy.deepcopy(backbone).eval()(blank_image)
     if not isinstance(maps, Tensor) or maps.ndim != 4:
         raise Refusal("a backbone must map images (B, 3, H, W) to one feature map (B, d, h, w)")
     return maps.shape[1]
@@ -334,11 +340,11 @@ class Phase(nn.Module):
         self.lr = lr
         self.epoch_steps = epoch_steps
         self.steps = math.ceil(epochs * epoch_steps)
-        # A drop below 1 is a share of the whole phase; any other is an epoch.
+        # The learning rates drop at these steps. A value below 1 is a fraction of the phase, and any other an epoch.
         self.drops = [round(drop * (self.steps if drop < 1 else epoch_steps)) for drop in drops]
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        """Two groups, since the attention regressor has a rate of its own."""
+        """Two groups, since the attention regressor has a learning rate of its own."""
         network, regressor = [], []
         for name, parameter in self.model.named_parameters():
             if name.startswith("pooling"):
@@ -350,20 +356,21 @@ class Phase(nn.Module):
     def update(
         self, optimizer: torch.optim.Optimizer, step: int, take_step: Callable[[], object] | None = None
     ) -> None:
-        """After `backward`: set the rates, then step. A loss scaler passes its own step as `take_step`."""
-        scale = self.model.rate_scale(step, self.steps, self.drops)
-        for group, rate in zip(optimizer.param_groups, (self.lr, self.settings.regressor_lr), strict=True):
-            group["lr"] = rate * scale
+        """After `backward`: set the learning rates, then step. A loss scaler passes its own step as `take_step`."""
+        factor = self.model.lr_factor(step, self.steps, self.drops)
+        network, regressor = optimizer.param_groups
+        network["lr"] = self.lr * factor
+        regressor["lr"] = self.settings.regressor_lr * factor
         (take_step or optimizer.step)()
 
     def classify(self, images: Tensor) -> Tensor:
-        """The base class that the global classifier names, (B, 1 + r): for the mean descriptor, then for each."""
+        """The base class that the global classifier predicts, (B, 1 + r): for the mean descriptor, then for each."""
         logits = self.model.classifier(self.model.descriptors(images))  # (B, r, C)
         return torch.cat([logits.mean(dim=1, keepdim=True), logits], dim=1).argmax(dim=-1)
 
-    def measure(self, named: Tensor, labels: Any) -> dict[str, float]:
-        """How often `classify` was right on held-out images, in percent. The paper's 33.08% is the second."""
-        right = 100.0 * (named == torch.as_tensor(labels)[:, None])
+    def measure(self, predictions: Tensor, labels: Any) -> dict[str, float]:
+        """`classify`'s accuracy on held-out images, in percent. The paper reports 33.08% for descriptors."""
+        right = 100.0 * (predictions == torch.as_tensor(labels)[:, None])
         return {"held_out": right[:, 0].mean().item(), "held_out_descriptors": right[:, 1:].mean().item()}
 
     def export(self) -> dict[str, Learner]:
@@ -415,41 +422,54 @@ class Finetune(Phase):
         self.shot = shot
 
     def forward(self, views: list[Tensor], labels: Tensor, step: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """Eq. 12 and its terms, from images [(tasks, way, shot + queries, 1, 3, H, W)] and their base classes."""
-        s, model = self.settings, self.model
-        _check_shapes(TWNVCYX=views[0], TWN=labels)
-        maps = model.maps(views[0].flatten(0, 3))  # all images in one batch, (B, d, h, w)
-        losses = {}  # each is (weight, term). Whatever is put here is trained, and logged
-        watched = {}  # measures of health, which are only logged
+        """Eq. 12 and its terms, for a batch of tasks.
 
-        def pick(x: Tensor, which: str) -> Tensor:
-            """Of a tensor with a row for each image, the rows of the "support", the "queries" or "both"."""
-            places = {"support": slice(self.shot), "queries": slice(self.shot, None), "both": slice(None)}
-            return x.unflatten(0, labels.shape)[:, :, places[which]].flatten(0, 2)
+        `views` holds one tensor of images, (tasks, way, shot + queries, 1, 3, H, W): each class's
+        support images come first, and each image has 1 view. `labels` (tasks, way, shot + queries)
+        are the images' base classes.
+        """
+        s, model = self.settings, self.model
+        (images,) = views
+        _require(
+            images.ndim == 7 and images.shape[:3] == labels.shape,
+            "images must be (tasks, way, shot + queries, 1, 3, H, W), and labels (tasks, way, shot + queries)",
+        )
+        maps = model.maps(images.flatten(0, 3))  # all images in one batch, (B, d, h, w)
+        losses = {}  # each is (weight, term). Whatever is put here is trained, and logged
+        diagnostics = {}  # these are only logged
+
+        # Which rows of that batch are support images, and which are queries?
+        rows = torch.arange(len(maps), device=maps.device).view(labels.shape)
+        support_rows = rows[:, :, : self.shot].flatten()
+        query_rows = rows[:, :, self.shot :].flatten()
 
         with torch.autocast(labels.device.type, enabled=False):  # only the backbone runs in half precision
             # Eq. 8 and 9. Pool each image, and solve each task.
-            embeddings, classified, attention, log_alpha = model.pool(maps)
+            embeddings, classifier_inputs, attention, log_alpha = model.pool(maps)
             losses["meta"] = s.meta_weight, meta_loss(embeddings.unflatten(0, labels.shape), self.shot)
 
             # Eq. 10. Keep the attention from narrowing too far.
             if attention is not None and log_alpha is not None:
-                losses["entropy"] = s.entropy_weight, entropy_loss(pick(log_alpha, "queries"))
-                watched["attention_mean"] = attention.mean()
-                watched["attention_spread"] = attention.std(dim=1, correction=0).mean()  # 0 is GAP again
+                losses["entropy"] = s.entropy_weight, entropy_loss(log_alpha.index_select(0, query_rows))
+                diagnostics["attention_mean"] = attention.mean()
+                diagnostics["attention_spread"] = attention.std(dim=1, correction=0).mean()  # at 0, this is GAP
 
-            # Eq. 11. A task has only a few classes, so go on classifying all base classes too.
-            # The paper softens a descriptor's label by ε = 1 - A, to spare those that earn little
-            # attention. But Eq. 8 uses only A's ratios, so nothing holds A up. It sinks to 0.1, and
-            # ε then leaves no label at all. So we keep pretraining's ε, unless asked for the printed one.
+            # Eq. 11. A task has only a few classes, so go on classifying its images among all base classes.
+            base_rows = {"queries": query_rows, "support": support_rows, "both": rows.flatten()}[s.base_images]
+            logits = model.classifier(classifier_inputs.index_select(0, base_rows))
+            base_labels = labels.flatten()[base_rows]
+
+            # The paper smooths a descriptor's label by ε = 1 - A, to spare those that get little
+            # attention. But Eq. 8 uses only the ratios of A, so nothing keeps A high. It sinks to 0.1, and
+            # ε then leaves almost no label. So we keep pretraining's ε, unless asked for the paper's.
             smoothing: Tensor | float = s.smoothing
-            if s.epsilon == "printed" and attention is not None and attention.shape == classified.shape[:2]:
-                smoothing = 1 - pick(attention.detach(), s.base_images)
-            logits = model.classifier(pick(classified, s.base_images))
-            losses["dense"] = s.dense_weight, dense_loss(logits, pick(labels.flatten(), s.base_images), smoothing)
+            classifies_descriptors = classifier_inputs.shape[1] == maps.shape[2] * maps.shape[3]
+            if s.epsilon == "printed" and attention is not None and classifies_descriptors:
+                smoothing = 1 - attention.detach()[base_rows]
+            losses["dense"] = s.dense_weight, dense_loss(logits, base_labels, smoothing)
 
         loss = torch.stack([weight * term for weight, term in losses.values()]).sum()  # Eq. 12
-        terms = {name: term for name, (_, term) in losses.items()} | watched
+        terms = {name: term for name, (_, term) in losses.items()} | diagnostics
         return loss, {name: term.detach() for name, term in terms.items()}
 
 
@@ -461,8 +481,8 @@ def _start_from(model: Learner, weights: dict[str, Tensor] | None) -> None:
 
 
 # ---- 4. Settings -----------------------------------------------------------------------------------
-# The defaults are the paper's, on miniImageNet. Each setting is a flag of `train.py dcap`; its source
-# is in brackets. `FirstSettings` are those that a finished pretraining has fixed; `Settings` adds the rest.
+# The defaults are the paper's, on miniImageNet. Each setting is a flag of `train.py dcap`. The parentheses in
+# its help say where its default comes from. `FirstSettings` are those that shape pretraining; `Settings` adds the rest.
 
 
 def setting(default: Any, meaning: str) -> Any:
@@ -472,57 +492,114 @@ def setting(default: Any, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class FirstSettings:
-    """The backbone, and pretraining"""
+    """The backbone, and pretraining (§, Eq. and Table refer to the paper)"""
 
-    backbone: Backbone = setting("resnet12", "the embedding network (Tables I and II)")
-    poolings: int = setting(4, "how many of its four blocks halve the map; 3 suits 32 px (§IV-B)")
-    image_size: int = setting(84, "side of an input in pixels (§IV-A)")
-    pretraining: Literal["dense", "gap", "none"] = setting("dense", "Eq. 7, Eq. 6, or none (Table IV's rows)")
-    crop_area: float = setting(1.0, "least share of the image in a random, resized crop; 1: no crop (§IV-C)")
-    held_out: float = setting(0.1, "share of each class kept back to measure pretraining (§IV-C)")
-    smoothing: float = setting(0.1, "ε, the label smoothing, in both phases (§III-C)")
-    weight_decay: float = setting(5e-4, "R of Eq. 6, 7 and 12, in both phases (§IV-C)")
-    epochs: float = setting(100, "length of pretraining (§IV-C)")
-    batch_size: int = setting(256, "images a step, over all processes (§IV-C)")
-    lr: float = setting(0.1, "the learning rate (§IV-C)")
-    lr_drops: tuple[float, ...] = setting((0.8,), "when it falls tenfold: epochs, or below 1 shares of them (§IV-C)")
+    backbone: str = setting(
+        "resnet12",
+        "the network: conv4-32, conv4-64, conv4-128, conv4-256 or resnet12 (Tables I and II), or a name that you "
+        "add to dcap.make_backbone",
+    )
+    poolings: int = setting(
+        4, "how many of the backbone's four blocks halve the feature map; 3 suits images of 32 px (§IV-B)"
+    )
+    image_size: int = setting(84, "side of an input image, in pixels (§IV-A)")
+    pretraining: Literal["dense", "gap", "none"] = setting(
+        "dense",
+        "what pretraining classifies: every cell of the feature map (dense, Eq. 7), or their global average (gap, "
+        "Eq. 6); none skips pretraining",
+    )
+    crop_area: float = setting(
+        1.0,
+        "smallest fraction of the image that a random resized crop covers in pretraining; 1 means no cropping (§IV-C)",
+    )
+    held_out: float = setting(
+        0.1, "fraction of each training class that pretraining holds back, to log its accuracy on (§IV-C)"
+    )
+    smoothing: float = setting(0.1, "label smoothing of the loss on the training classes, in both phases (ε in §III-C)")
+    weight_decay: float = setting(5e-4, "weight decay, in both phases (§IV-C)")
+    epochs: float = setting(100, "number of epochs of pretraining (§IV-C)")
+    batch_size: int = setting(256, "images per step in pretraining, over all processes (§IV-C)")
+    lr: float = setting(0.1, "learning rate of pretraining (§IV-C)")
+    lr_drops: tuple[float, ...] = setting(
+        (0.8,),
+        "epochs at which pretraining's learning rate falls tenfold; a value below 1 is a fraction of all epochs "
+        "(§IV-C)",
+    )
 
-    # These are section 6's, and are off by default.
-    window: float = setting(1.0, "train on squares of this share of the side, at random (ours)")
-    optimizer: Literal["sgd", "muon"] = setting("sgd", "of both phases; muon learns faster (ours)")
-    schedule: Literal["drops", "linear"] = setting("drops", "both phases' rates drop, or fall evenly to 0 (ours)")
+    # These are our own additions (section 6), and are off by default.
+    window: float = setting(1.0, "pretrain on random crops whose side is this fraction of --image-size (ours)")
+    optimizer: Literal["sgd", "muon"] = setting("sgd", "the optimiser of both phases; muon learns faster (ours)")
+    schedule: Literal["drops", "linear"] = setting(
+        "drops",
+        "how the learning rates fall in both phases: tenfold at --lr-drops and --finetune-lr-drops, or linearly to "
+        "0 (ours)",
+    )
 
 
 @dataclass(frozen=True)
 class Settings(FirstSettings):
-    """Meta-finetuning"""
+    """Fine-tuning on few-shot tasks"""
 
-    pooling: Literal["attentive", "gap"] = setting("attentive", "Eq. 8, or the plain mean (Table IV's columns)")
-    meta_weight: float = setting(1.0, "η, weight of the few-shot loss, Eq. 9 (Table VI)")
-    entropy_weight: float = setting(0.1, "β, weight of the attention's entropy, Eq. 10 (§IV-C)")
-    dense_weight: float = setting(0.5, "γ, weight of the base classes' loss, Eq. 11 (§IV-C)")
-    epsilon: Literal["fixed", "printed"] = setting("fixed", "Eq. 11's ε: as in pretraining, or the paper's 1 - A")
+    pooling: Literal["attentive", "gap"] = setting(
+        "attentive",
+        "how the feature map becomes one vector: attentive pooling (Eq. 8), or global average pooling (gap)",
+    )
+    meta_weight: float = setting(1.0, "weight of the few-shot classification loss (Eq. 9; η in Table VI)")
+    entropy_weight: float = setting(0.1, "weight of the loss that keeps the attention spread out (Eq. 10; β in §IV-C)")
+    dense_weight: float = setting(
+        0.5, "weight of the loss on the training classes during fine-tuning (Eq. 11; γ in §IV-C)"
+    )
+    epsilon: Literal["fixed", "printed"] = setting(
+        "fixed",
+        "label smoothing during fine-tuning: fixed at --smoothing, or 1 minus the attention, as printed in the "
+        "paper (ε in Eq. 11)",
+    )
     base_images: Literal["queries", "support", "both"] = setting(
-        "queries", "which of a task's images Eq. 11 classifies (the authors' code: support)"
+        "queries",
+        "which of a task's images the loss on the training classes is applied to (Eq. 11; the authors' code uses "
+        "the support)",
     )
-    regressor_kernel: int = setting(3, "side of the regressor's first convolution (the authors' code)")
-    attention_bias: float = setting(2.2, "the regressor's last bias at first; 2.2 makes A 0.9 (not stated)")
-    finetune_queries: tuple[int, int] = setting((15, 10), "queries a class in 1-shot tasks, and in others (§IV-C)")
+    regressor_kernel: int = setting(
+        3, "kernel size of the first convolution in the network that predicts the attention (authors' code)"
+    )
+    attention_bias: float = setting(
+        2.2, "initial bias of the attention's logit; with 2.2, the attention starts at 0.9 (our choice)"
+    )
+    finetune_queries: tuple[int, int] = setting(
+        (15, 10), "query images per class in a fine-tuning task: for 1 shot, and for more shots (§IV-C)"
+    )
     finetune_epochs: float = setting(20, "length of fine-tuning, in thousands of tasks (§IV-C)")
-    finetune_batch_size: int = setting(4, "tasks a step, over all processes (§IV-C)")
-    finetune_lr: float = setting(0.001, "the backbone's learning rate (§IV-C)")
-    regressor_lr: float = setting(0.01, "the attention regressor's (§IV-C)")
-    finetune_lr_drops: tuple[float, ...] = setting((0.8,), "when both fall tenfold, as --lr-drops (§IV-C)")
-
-    # These are section 6's, and are off by default.
-    base_loss: Literal["dense", "pooled"] = setting(
-        "dense", "Eq. 11; or Eq. 6 on the embedding, with a classifier that trains (ours)"
+    finetune_batch_size: int = setting(4, "tasks per step in fine-tuning, over all processes (§IV-C)")
+    finetune_lr: float = setting(0.001, "learning rate of the backbone in fine-tuning (§IV-C)")
+    regressor_lr: float = setting(0.01, "learning rate of the network that predicts the attention (§IV-C)")
+    finetune_lr_drops: tuple[float, ...] = setting(
+        (0.8,),
+        "when fine-tuning's learning rates fall tenfold, in thousands of tasks; a value below 1 is a fraction of "
+        "all tasks (§IV-C)",
     )
-    finetune_way: int = setting(0, "classes in a training task; 0: as --way (§IV-C)")
-    finetune_shot: int = setting(0, "train one model, with this many shots; 0: one for each --shot (§IV-C)")
-    finetune_crop_area: float = setting(1.0, "as --crop-area (ours)")
-    coarse_map: int = setting(0, "append the map to the embedding, at this many cells a side (ours)")
-    mirror_pooling: bool = setting(False, "once fine-tuned, embed an image with its mirror image (ours)")
+
+    # These are our own additions (section 6), and are off by default.
+    base_loss: Literal["dense", "pooled"] = setting(
+        "dense",
+        "what the loss on the training classes classifies in fine-tuning: every cell, with a frozen classifier "
+        "(dense, Eq. 11), or the pooled vector, with a classifier that goes on training (ours)",
+    )
+    finetune_way: int = setting(0, "number of classes in a fine-tuning task; 0 means --way (§IV-C)")
+    finetune_shot: int = setting(
+        0, "fine-tune a single model, on tasks with this many shots; 0 means one model for each --shot (§IV-C)"
+    )
+    finetune_crop_area: float = setting(
+        1.0,
+        "smallest fraction of the image that a random resized crop covers in fine-tuning; 1 means no cropping (ours)",
+    )
+    coarse_map: int = setting(
+        0,
+        "append the feature map to the pooled vector, averaged down to this many cells per side; 0 means not at all"
+        " (ours)",
+    )
+    mirror_pooling: bool = setting(
+        False, "in evaluation, average a fine-tuned model's features of an image and of its mirror image (ours)"
+    )
 
     def __post_init__(self) -> None:
         """Refuse what cannot be trained, before any work is done."""
@@ -532,7 +609,7 @@ class Settings(FirstSettings):
             _require(0 < getattr(self, name) <= 1, f"--{name.replace('_', '-')} must be above 0, and at most 1")
         smallest = round(self.image_size * self.window)
         _require(
-            self.poolings <= 4 and smallest >= 2**self.poolings,
+            self.backbone not in WIDTHS or (self.poolings <= 4 and smallest >= 2**self.poolings),
             f"{smallest} px cannot be halved {self.poolings} times in four blocks: "
             "raise --image-size or --window, or lower --poolings",
         )
@@ -545,12 +622,12 @@ class Settings(FirstSettings):
 
 
 # ---- 5. What `train.py` asks of a method -----------------------------------------------------------
-# None of these names is needed to use the classes above. To add a method, give its file the same, and
-# list it in `harness/runs.py`. Section 6 has `make_model` and `PRESETS`.
+# None of these names is needed to use the classes above. `harness/methods.py` describes them
+# all, and says how to add a method. Two more, `make_model` and `PRESETS`, are in section 6.
 
 PHASES = ("pretrain", "finetune")  # what --phase calls the first and the second
 TEST_TASKS = 1_000  # §IV-C
-TEST_ALL_QUERIES = False  # it gives no number of queries, and 15 is the custom
+TEST_ALL_QUERIES = False  # the paper gives no number of queries, and 15 per class is usual
 CLASS_WEIGHTS = ("classifier.",)  # the weights that have a row for each training class
 
 
@@ -570,11 +647,12 @@ def parent(name: str, settings: Settings) -> str | None:
 def serving_order(names: Collection[str], shot: int) -> list[str]:
     """Those of `names` that are this method's phases, the best for `shot` examples first."""
 
-    def unfitness(name: str) -> tuple[bool, int, str]:
-        # The 1-shot model serves one example; otherwise take the nearest of the others.
-        return (_shot_of(name) == 1) != (shot == 1), abs(_shot_of(name) - shot), name
+    def preference(name: str) -> tuple[bool, int, str]:
+        # The 1-shot model is for one example, and the others are for more. Among those, the nearest comes first.
+        is_wrong_kind = (_shot_of(name) == 1) != (shot == 1)
+        return is_wrong_kind, abs(_shot_of(name) - shot), name
 
-    finetunings = sorted((name for name in names if re.fullmatch(r"finetune-\d+shot", name)), key=unfitness)
+    finetunings = sorted((name for name in names if re.fullmatch(r"finetune-\d+shot", name)), key=preference)
     return [*finetunings, "pretrain"] if "pretrain" in names else finetunings
 
 
@@ -583,14 +661,11 @@ def _shot_of(name: str) -> int:
 
 
 def feed(name: str, settings: Settings) -> dict[str, Any]:
-    """The batches that the phase `name` needs. `views` are the arguments of `data.View`.
-
-    Images come with `held_out`, the share to keep back for `Phase.measure`. Tasks come with `way` (0 for
-    the test's), `shot` and `queries`; and with `serves`, if the phase is validated at only some shots.
-    """
+    """The batches that the phase `name` needs: images for pretraining, and tasks for fine-tuning."""
     s = settings
     window, area = (s.window, s.crop_area) if name == "pretrain" else (1, s.finetune_crop_area)
-    # A window is cut at the scale of a test image. With a crop area too, it is filled by a resized crop.
+    # These are the arguments of `data.View`. With a crop area, the view is a random resized crop.
+    # With only a window, it is cut from an image of the test size, and is not resized.
     view = dict(
         size=round(window * s.image_size),
         within=s.image_size if window < 1 else 0,
@@ -629,19 +704,27 @@ def architecture(name: str, settings: Settings) -> dict[str, Any]:
     return fixed
 
 
+def inherited(name: str, settings: Settings) -> dict[str, Any]:
+    """Further settings that `--init` takes from a checkpoint of the phase `name`, unless a flag changes them."""
+    if name == "pretrain":
+        return dict(image_size=settings.image_size)
+    return dict(image_size=settings.image_size, pooling=settings.pooling, coarse_map=settings.coarse_map)
+
+
 def stage_count(name: str, settings: Settings) -> int:
     """How many features the model of the phase `name` gives an image. Only a cascade has more than one."""
     return 1
 
 
 # ---- 6. Not in the paper: recipes for a CPU --------------------------------------------------------
-# `--preset tuned` passes the paper's Conv4-64 at a tenth of its cost. docs/papers.md gives the reasons.
+# With these, `--preset tuned` is level with the paper's Conv4-64 at a tenth of its training cost.
+# docs/papers.md gives the reasons.
 
 
 def make_model(name: str, settings: Settings, classes: int, backbone: nn.Module | None = None) -> Learner:
     """The model of the phase `name`, with random weights: the paper's, unless the settings ask for more."""
     s = settings
-    if name == "pretrain":  # these are fine-tuning's
+    if name == "pretrain":  # these settings only apply from fine-tuning onwards
         s = replace(s, pooling="gap", coarse_map=0, mirror_pooling=False)
     is_plain = (s.optimizer, s.schedule, s.base_loss) == ("sgd", "drops", "dense")
     kind = Learner if is_plain and not s.coarse_map and not s.mirror_pooling else TunedLearner
@@ -652,7 +735,7 @@ class TunedLearner(Learner):
     """A `Learner` with our changes, each behind its own setting."""
 
     def forward(self, images: Tensor) -> Tensor:
-        """Facing says little of a class, so average it away: embed an image and its mirror image."""
+        """Average the features of an image and its mirror image: which way an object faces says little of its class."""
         if self.settings.mirror_pooling:
             return (super().forward(images) + super().forward(images.flip(-1))) / 2
         return super().forward(images)
@@ -672,31 +755,35 @@ class TunedLearner(Learner):
         return pooled
 
     def freeze_classifier(self) -> None:
-        """With the pooled loss the classifier sees other inputs than it was trained on, so it has to follow."""
+        """With the pooled loss the classifier sees other inputs than it was trained on, so it must train too."""
         self.classifier.requires_grad_(self.settings.base_loss == "pooled")
 
     def make_optimizer(self, network: list[nn.Parameter], regressor: list[nn.Parameter]) -> torch.optim.Optimizer:
         """So small a network underfits, and Muon fits it faster."""
         if self.settings.optimizer == "muon":
-            return _Muon([{"params": network}, {"params": regressor, "orthogonal": False}], self.settings.weight_decay)
+            groups: list[dict[str, Any]] = [{"params": network}, {"params": regressor, "orthogonal": False}]
+            return _Muon(groups, self.settings.weight_decay, fix_norms=self.has_papers_backbone)
         return super().make_optimizer(network, regressor)
 
-    def rate_scale(self, step: int, steps: int, drops: list[int]) -> float:
-        """A high rate gains little in the long stretch before its drop, so let it fall evenly instead."""
+    def lr_factor(self, step: int, steps: int, drops: list[int]) -> float:
+        """A high learning rate gains little in the long stretch before its drop, so let it fall linearly instead."""
         if self.settings.schedule == "linear":
             return 1 - step / steps
-        return super().rate_scale(step, steps, drops)
+        return super().lr_factor(step, steps, drops)
 
 
 class _Muon(torch.optim.Optimizer):
     """SGD with Nesterov momentum, but each convolution's step is made orthogonal (Jordan et al., 2024).
 
-    A few directions dominate a kernel's gradient, and they limit SGD's rate. With all of a step's
+    A few directions dominate a kernel's gradient, and they limit SGD's learning rate. With all of a step's
     singular values near 1, the rare directions learn as fast.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], weight_decay: float) -> None:
+    def __init__(self, groups: list[dict[str, Any]], weight_decay: float, fix_norms: bool) -> None:
         super().__init__(groups, dict(lr=0.0, weight_decay=weight_decay, orthogonal=True))
+        # Where batch norm follows a kernel, the kernel's norm has no effect on the output. Holding that norm
+        # fixed then replaces weight decay, and the learning rate says how far the kernel turns in a step.
+        self.fix_norms = fix_norms
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -705,15 +792,15 @@ class _Muon(torch.optim.Optimizer):
                 if weight.grad is None:
                     continue
                 is_kernel = group["orthogonal"] and weight.ndim == 4
-                gradient = weight.grad if is_kernel else weight.grad + group["weight_decay"] * weight
+                gradient = weight.grad
+                if is_kernel and self.fix_norms:
+                    weight *= math.sqrt(len(weight)) / weight.norm()
+                else:
+                    gradient = gradient + group["weight_decay"] * weight
                 velocity = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
                 velocity.mul_(0.9).add_(gradient)
                 direction = gradient + 0.9 * velocity
-                if is_kernel:
-                    # Batch norm follows, so a kernel's length means nothing. Fix it, in the place of
-                    # weight decay: the rate then says how far the kernel turns. The 0.4 lets one
-                    # rate suit both the kernels and the other weights.
-                    weight *= math.sqrt(len(weight)) / weight.norm()
+                if is_kernel:  # the 0.4 lets one learning rate suit both the kernels and the other weights
                     direction = 0.4 * _orthogonalise(direction.flatten(1)).view_as(weight)
                 weight -= group["lr"] * direction
 
@@ -775,6 +862,6 @@ TUNED = dict(
     mirror_pooling=True,
 )
 
-PRESETS = {"paper": {}, "small": SMALL, "tuned": TUNED}  # what each changes of the defaults
-DEMO = dict(epochs=5, batch_size=64, finetune_epochs=0.08)  # and `small` again, on the demo set
-ONE_VIEW = dict(mirror_pooling=False)  # what makes a model embed an image as it is, and only so
+PRESETS = {"paper": {}, "small": SMALL, "tuned": TUNED}  # each lists what differs from the defaults
+DEMO = dict(epochs=5, batch_size=64, finetune_epochs=0.08)  # what differs from `small` on the demo set
+ONE_VIEW = dict(mirror_pooling=False)  # with these, a model embeds only the image itself

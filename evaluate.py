@@ -1,7 +1,7 @@
 """From a checkpoint to few-shot accuracies, or to labels for your own photos.
 
-    python evaluate.py RUN                                      the run's test classes
-    python evaluate.py RUN --support FOLDER --query PATH...     one folder a class; files or folders
+    python evaluate.py RUN                                      score a run on its test classes
+    python evaluate.py RUN --support FOLDER --query PATH...     label images, from examples in class folders
 
 Neither method trains on the new classes. The model turns each image into a feature, once. A few
 labelled features, the support, give each class a prototype, and a query goes to the nearest:
@@ -22,31 +22,54 @@ Shapes: T tasks, S support images in a task, P prototypes, D features.
 from __future__ import annotations
 
 import argparse
-import hashlib
 import itertools
 import json
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 if TYPE_CHECKING or not (__spec__ and __spec__.parent):  # run or copied as loose files
     import data
-    from harness import Record, Refusal, cli, planning, processes, results, runs
+    from harness import (
+        Refusal,
+        benchmarks,
+        checkpoints,
+        cli,
+        examples,
+        files,
+        methods,
+        processes,
+        readers,
+        results,
+        runs,
+        say,
+    )
 else:  # installed as a package
     from . import data
-    from .harness import Record, Refusal, cli, planning, processes, results, runs
+    from .harness import (
+        Refusal,
+        benchmarks,
+        checkpoints,
+        cli,
+        examples,
+        files,
+        methods,
+        processes,
+        readers,
+        results,
+        runs,
+        say,
+    )
 
 # ---- 1. One task -----------------------------------------------------------------------------------
 
@@ -65,7 +88,7 @@ def task_accuracy(support: Tensor, queries: Tensor) -> float:
 # ---- 2. Many tasks at once -------------------------------------------------------------------------
 
 CLASSIFIERS = ("centroid", "nearest", "linear")
-_BLOCK = 2**20  # numbers handled at once: few enough for a processor's cache
+_BLOCK = 2**20  # how many numbers are handled at once: few enough to stay in a processor's cache
 
 
 def fit(support: Tensor, labels: Tensor, classifier: str) -> tuple[Tensor, Tensor]:
@@ -81,15 +104,16 @@ def fit(support: Tensor, labels: Tensor, classifier: str) -> tuple[Tensor, Tenso
         return F.normalize(support, dim=-1), labels
     if classifier == "linear":  # HCTransformers' "Classifier"
         return fit_linear(support, members), classes
-    raise Refusal(f"the classifier is one of {', '.join(CLASSIFIERS)}, not {classifier!r}")
+    raise Refusal(f"the classifier must be one of {', '.join(CLASSIFIERS)}, and not {classifier!r}")
 
 
 def fit_linear(support: Tensor, members: Tensor, steps: int = 100) -> Tensor:
-    """The linear classifier after S2M2, for all tasks at once: (T, S, D) to its rows (T, way, D).
+    """The linear classifier of S2M2 (Mangla et al., 2020), for all tasks at once: (T, S, D) to its rows (T, way, D).
 
     S2M2 trains a bias-free layer on unit features, with a learned length for each row and scale 2,
     by SGD for 300 epochs in batches of 4. This is the same descent in fewer, full-batch steps, with
-    the gradient written out. `members` (way, S) marks each class's support images.
+    the gradient written out. `members` (way, S) marks each class's support images. Every class
+    weighs the same in the loss, so that one with few examples is not crowded out.
     """
     # The rows start within the span of a task's support, and their gradients never leave it. So
     # work in S coordinates, not D: support = x basisᵀ.
@@ -97,25 +121,28 @@ def fit_linear(support: Tensor, members: Tensor, steps: int = 100) -> Tensor:
     x = coordinates.mT
     count = x.shape[1]
 
-    # Start from each class's mean, as seen from the mean of all.
-    class_means = (members / members.sum(dim=1, keepdim=True)) @ x
-    start = class_means - x.mean(dim=1, keepdim=True)
+    # Each row starts as its class's mean, minus the mean of all classes.
+    within_class = members / members.sum(dim=1, keepdim=True)  # (way, S): each row sums to 1
+    example_weights = within_class.mean(dim=0)  # (S,): these sum to 1, and every class has an equal part
+    class_means = within_class @ x
+    start = class_means - class_means.mean(dim=1, keepdim=True)
     length = torch.full_like(start[..., :1], 3**-0.5)  # that of a fresh nn.Linear's rows
     row = length * F.normalize(start, dim=-1)
 
-    rate = min(0.01 * 300 * math.ceil(count / 4) / steps, 1.0)  # so that the rates add up to S2M2's
+    s2m2_steps = 300 * math.ceil(count / 4)
+    lr = min(0.01 * s2m2_steps / steps, 1.0)  # summed over all steps, the learning rate equals S2M2's
     decay = 1e-3
     for _ in range(steps):
         norm = row.norm(dim=-1, keepdim=True).clamp(min=1e-6)
         direction = row / norm
         probabilities = (2 * length * direction @ x.mT).softmax(dim=1)  # (T, way, S)
-        gradient = 2 * (probabilities - members) @ x / count  # cross-entropy's, for length * direction
+        gradient = 2 * (probabilities - members) * example_weights @ x  # of cross-entropy, by length * direction
 
         # Its part along a row changes the length, and the rest turns the row.
         along = (gradient * direction).sum(dim=-1, keepdim=True)
         across = gradient - along * direction
-        row = row - rate * (length / norm * across + decay * row)
-        length = length - rate * (along + decay * length)
+        row = row - lr * (length / norm * across + decay * row)
+        length = length - lr * (along + decay * length)
     return length * F.normalize(row, dim=-1) @ basis.mT
 
 
@@ -143,7 +170,7 @@ def task_accuracies(
     if features.ndim != 2 or labels.shape != features.shape[:1]:
         raise Refusal("features must be (N, D), with one row for each label")
 
-    # With all queries, draw one that goes unused: it proves that each class has an image to spare.
+    # If all remaining images are queries, still draw one. That checks that each class has an image left over.
     indices = data.sample_tasks(labels.cpu().numpy(), way, shot + (queries or 1), tasks, seed)
     drawn = torch.from_numpy(indices).to(features.device)  # (T, way, shot + queries)
     support_labels = torch.arange(way, device=features.device).repeat_interleave(shot)
@@ -162,16 +189,19 @@ def task_accuracies(
     return result
 
 
-def _blocks(rows: Tensor, numbers_a_row: int) -> Sequence[Tensor]:
-    return rows.split(max(_BLOCK // max(numbers_a_row, 1), 1))
+def _blocks(rows: Tensor, numbers_per_row: int) -> Sequence[Tensor]:
+    """Split `rows` so that the work on each block handles about `_BLOCK` numbers."""
+    return rows.split(max(_BLOCK // max(numbers_per_row, 1), 1))
 
 
-def _shares(scores: Tensor, way: int) -> Tensor:
-    """Scores (T, P, n) of n images to each class's share of the win, (T, way, n): 1 or 0, unless classes tie."""
+def _wins(scores: Tensor, way: int) -> Tensor:
+    """Which class wins each of n images: scores (T, P, n) give (T, way, n) of 1 or 0. Tied classes share the 1."""
     if scores.shape[1] > way:  # a class with several prototypes counts by its best
         scores = scores.unflatten(1, (way, -1)).amax(dim=2)
-    margins = scores.sub_(scores.amax(dim=1, keepdim=True))  # 0 for the best
-    wins = margins.sign().add_(1).add_(margins, alpha=0)  # cheaper than argmax; adding 0 × margins keeps a NaN
+    # This is several times faster than argmax. It works in place, since `scores` is large.
+    margins = scores.sub_(scores.amax(dim=1, keepdim=True))  # 0 for the best class, and negative for the others
+    wins = margins.sign().add_(1)
+    wins.add_(margins, alpha=0)  # `sign` turns NaN into 0. Adding 0 × margins brings it back, to be refused later
     return wins.div_(wins.sum(dim=1, keepdim=True))
 
 
@@ -182,8 +212,8 @@ def _score_drawn(features: Tensor, prototypes: Tensor, queries: Tensor) -> Tenso
     accuracies = []
     for its_prototypes, images in zip(_blocks(prototypes, size), _blocks(queries, size), strict=True):
         scores = its_prototypes @ F.embedding(images.flatten(1), features).mT  # (tasks, P, way × n)
-        shares = _shares(scores, way).unflatten(2, (way, n))  # (tasks, predicted class, true class, n)
-        accuracies.append(shares.diagonal(dim1=1, dim2=2).mean(dim=1))
+        wins = _wins(scores, way).unflatten(2, (way, n))  # (tasks, predicted class, true class, n)
+        accuracies.append(wins.diagonal(dim1=1, dim2=2).mean(dim=1))
     return torch.cat(accuracies)
 
 
@@ -201,9 +231,9 @@ def _score_others(features: Tensor, labels: Tensor, prototypes: Tensor, support:
         queries = F.embedding(images, features).T
         for pairs in _blocks((classes == label).nonzero(), len(images) * prototypes.shape[1]):
             task, place = pairs.unbind(1)  # each task that holds this class, and its place there
-            shares = _shares(prototypes.index_select(0, task) @ queries, way)  # (tasks, way, images)
-            right = shares[torch.arange(len(task), device=task.device), place]
-            right.scatter_(1, torch.searchsorted(images, support[task, place]), 0)  # the support is no query
+            wins = _wins(prototypes.index_select(0, task) @ queries, way)  # (tasks, way, images)
+            right = wins[torch.arange(len(task), device=task.device), place]
+            right.scatter_(1, torch.searchsorted(images, support[task, place]), 0)  # the support images do not count
             accuracy[task, place] = right.sum(dim=1) / (len(images) - shot)
     return accuracy
 
@@ -217,116 +247,162 @@ def mean_and_interval(accuracies: Tensor) -> tuple[float, float]:
 
 # ---- 3. Embedding ----------------------------------------------------------------------------------
 
-read_checkpoint = runs.read_checkpoint
+read_checkpoint = checkpoints.read_checkpoint
 
 
-def load_model(run: str | Path, shot: int = 1, stage: int | None = None, teacher: bool = False) -> runs.Model:
+def load_model(run: str | Path, shot: int = 1, stage: int | None = None, teacher: bool = False) -> methods.Model:
     """A run's or a checkpoint's model, from images (B, 3, H, W) to features (B, D).
 
     `data.prepare(photos, model.image_size, model.test_crop)` makes its input from Pillow images.
     """
-    return runs.build_model(runs.open_run(run, shot), stage, teacher)
+    checkpoint = runs.open_run(run, shot)
+    if checkpoints.code_has_changed(checkpoint):
+        say(f"note: {results.CODE_HAS_CHANGED}")
+    return checkpoints.build_model(checkpoint, stage, teacher)
 
 
 @torch.no_grad()
 def embed(
-    model: runs.Model,
+    model: methods.Model,
     split: data.Split,
     workers: int = 0,
     batch_size: int = 64,
     unreadable: dict[int, str] | None = None,
     function: Callable[[Tensor], Tensor] | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Every image's features at every stage, (N, stages, D), on the CPU; or its row of `function(images)`.
+    """Every image's features at every stage, (N, stages, D), on the CPU; or else its row of `function(images)`.
 
     Under torchrun the processes share the work, and each gets the whole result. A bad image is
     refused, unless the dict `unreadable` is given to collect its index and the reason.
     """
-    rank, world = processes.ranks()
+    rank, process_count = processes.ranks()
     device = next(model.parameters()).device
-    mine = np.array_split(np.arange(len(split)), world)[rank].tolist()
-    batches = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+    our_indices = np.array_split(np.arange(len(split)), process_count)[rank].tolist()
+    batches = [our_indices[start : start + batch_size] for start in range(0, len(our_indices), batch_size)]
     split = replace(split, side=round(model.image_size / model.test_crop))  # no photo need be decoded larger
-    failed: dict[int, str] = {}
+    failures: dict[int, str] = {}
 
     def crop(index: int) -> np.ndarray:
         try:
             return data.centre_crop(split.array(index), model.image_size, model.test_crop)
         except Refusal as refusal:
-            failed[index] = str(refusal)
+            failures[index] = str(refusal)
             return np.zeros((model.image_size, model.image_size, 3), np.uint8)
 
     outputs = []
-    # Workers are threads: they start at once, and no signal can kill them.
-    with ThreadPoolExecutor(workers or 1) as pool, processes.true_float32(device):
-        for indices in data.progress(batches, len(batches), f"embedding {len(split):,} images"):
+    # The workers are threads, so they start at once, and no signal can kill them.
+    with ThreadPoolExecutor(workers or 1) as pool, processes.computing_in(dtype, device):
+        for indices in readers.progress(batches, len(batches), f"embedding {len(split):,} images"):
             crops = np.stack(list(pool.map(crop, indices)))
             images = data.normalise(data.to_float(torch.from_numpy(crops).to(device)))
             outputs.append((function or model.stages)(images).cpu())
 
-    for theirs in filter(None, processes.gather(failed)):
+    for its_failures in filter(None, processes.gather(failures)):
         if unreadable is None:
-            raise Refusal(min(theirs.values()))
-        unreadable.update(theirs)
-    return torch.cat(sum(processes.gather(outputs), []))
+            raise Refusal(min(its_failures.values()))
+        unreadable.update(its_failures)
+    return torch.cat([output for its_outputs in processes.gather(outputs) for output in its_outputs])
 
 
 # ---- 4. Benchmarks ---------------------------------------------------------------------------------
 
 
+class Benchmark(NamedTuple):
+    """The scores of one run."""
+
+    rows: list[results.Result]  # one for each stage, number of shots and classifier
+    accuracies: Tensor  # (rows, tasks)
+    features: Tensor  # (images, D): the features behind the first row
+
+
 def benchmark(
-    run: Path, split: data.Split, protocol: Record, device: torch.device, workers: int = 0, batch_size: int = 64
-) -> tuple[list[Record], Tensor, Tensor]:
-    """Score a run on a decoded split, by a protocol from `planning.protocol_for`.
-
-    Returns a row for each stage, shot and classifier; their tasks' accuracies; and the first row's features.
-    """
-    name, way, teacher = protocol["split"], protocol["way"], protocol["teacher"]
+    run: Path,
+    split: data.Split,
+    protocol: benchmarks.Protocol,
+    device: torch.device,
+    workers: int = 0,
+    batch_size: int = 64,
+) -> Benchmark:
+    """Score a run on a decoded split, by a protocol from `benchmarks.protocol_for`."""
+    shots = sorted(protocol["shot"])
     queries = None if protocol["queries"] == "all" else protocol["queries"]
-    planning.check_tasks(split, name, way, max(protocol["shot"]) + (queries or 1))
-    latest = runs.open_run(run)
-    stages = protocol["stage"] or [runs.chosen_stage(latest)]
-    deepest = runs.last_stage(latest) if "joined" in stages else max(stages)
-    of_shot = {shot: runs.open_run(run, shot) for shot in protocol["shot"]}  # DCAP has a model for each
+    benchmarks.check_tasks(split, protocol["split"], protocol["way"], max(shots) + (queries or 1))
 
-    rows, accuracies, used, embedded = [], [], [], {}
-    for stage, shot, classifier in itertools.product(stages, sorted(protocol["shot"]), protocol["classifier"]):
-        checkpoint = of_shot[shot]
-        row = protocol | results.describe(checkpoint, stage, teacher, split, name)
-        path = checkpoint["path"]
-        if path not in embedded:  # each image goes through each model once
-            model = runs.build_model(checkpoint, deepest, teacher, protocol["one_view"])
-            embedded[path] = embed(model.to(device), split, workers, batch_size)
-        used.append(embedded[path].flatten(1) if stage == "joined" else embedded[path][:, stage - 1])
+    # DCAP may have a model for each number of shots. Each image goes through each model only once.
+    paths = {shot: runs.file_to_evaluate(run, shot) for shot in shots}
+    embedded = {}
+    for path in dict.fromkeys(paths.values()):
+        checkpoint = checkpoints.read_checkpoint(path)
+        info = results.model_info(checkpoint, run, protocol["teacher"])
+        info["notes"] += results.split_notes(checkpoint, split, protocol["split"])
+        stages = protocol["stage"] or [info["stage"]]
+        deepest = max(checkpoints.last_stage(checkpoint) if stage == "joined" else stage for stage in stages)
+        model = checkpoints.build_model(checkpoint, deepest, protocol["teacher"], protocol["one_view"])
+        embedded[path] = info, results.training_info(checkpoint), embed(model.to(device), split, workers, batch_size)
 
-        how = way, shot, queries, protocol["tasks"], classifier, protocol["seed"]
-        accuracies.append(task_accuracies(used[-1].to(device), split.labels, *how))
-        row["accuracy"], row["ci95"] = mean_and_interval(accuracies[-1])
-        rows.append(dict(row, shot=shot, classifier=classifier))
-    return rows, torch.stack(accuracies), used[0]
+    rows, accuracies, features_of_rows = [], [], []
+    for stage, shot, classifier in itertools.product(stages, shots, protocol["classifier"]):
+        info, training, all_stages = embedded[paths[shot]]
+        features = all_stages.flatten(1) if stage == "joined" else all_stages[:, stage - 1]
+        by_task = task_accuracies(
+            features.to(device),
+            split.labels,
+            protocol["way"],
+            shot,
+            queries,
+            protocol["tasks"],
+            classifier,
+            protocol["seed"],
+        )
+        accuracy, ci95 = mean_and_interval(by_task)
+        row: results.Result = {
+            "data": protocol["data"],
+            "split": protocol["split"],
+            "way": protocol["way"],
+            "shot": shot,
+            "queries": protocol["queries"],
+            "tasks": protocol["tasks"],
+            "classifier": classifier,
+            "seed": protocol["seed"],
+            "one_view": protocol["one_view"],
+            **results.at_stage(info, stage),  # type: ignore[typeddict-item]  # with **, mypy wants optional keys too
+            "classes": len(split.classes),
+            "images": len(split),
+            "fingerprint": split.summary["fingerprint"],
+            "source_size": benchmarks.source_size(split.summary),
+            "source": checkpoints.source_hash(),
+            "training": training,
+            "accuracy": accuracy,
+            "ci95": ci95,
+        }
+        rows.append(row)
+        accuracies.append(by_task)
+        features_of_rows.append(features)
+    return Benchmark(rows, torch.stack(accuracies), features_of_rows[0])
 
 
-def compare(row: Record, ours: Tensor, theirs: Tensor, name: str) -> None:
-    """Put into `row` the mean of runs that differ only in their seed, (runs, tasks), and its lead over `theirs`.
+def compare(row: results.Result, ours: Tensor, theirs: Tensor, name: str) -> None:
+    """Put into `row` the mean of `ours`, and its lead over `theirs`, which is called `name`. Both are (seeds, tasks).
 
     A hard task is hard for every model, so differences on the same tasks vary far less than accuracies
     do. But training is random too. Only the interval over seeds says whether a recipe is better.
     """
-    by_run = row["by_run"] = [mean_and_interval(each)[0] for each in ours]
+    row["by_run"] = [mean_and_interval(by_task)[0] for by_task in ours]
     row["accuracy"], row["ci95"] = mean_and_interval(ours.mean(dim=0))
+    # Different runs can still share a stage, such as a transformer that both took from one --init and froze.
+    are_independent = all(len(side.unique(dim=0)) == len(side) for side in (ours, theirs) if len(side))
+    if not are_independent:
+        row["notes"].append(f"at stage {row['stage']}, some runs agree on every task, so they are not separate seeds")
     if len(theirs):
-        others = [mean_and_interval(each)[0] for each in theirs]
+        row["against"] = name
+        row["against_by_run"] = [mean_and_interval(by_task)[0] for by_task in theirs]
         row["difference"], row["paired_ci95"] = mean_and_interval(ours.mean(dim=0) - theirs.mean(dim=0))
-        row.update(
-            against=name, against_by_run=others, difference_seeds_ci95=results.interval_over_seeds(by_run, others)
-        )
+        over_seeds = results.interval_over_seeds(row["by_run"], row["against_by_run"])
+        row["difference_seeds_ci95"] = over_seeds if are_independent else None
 
 
 # ---- 5. A classifier that you keep -----------------------------------------------------------------
-
-Photo = str | Path | Image.Image
-Photos = Photo | Iterable[Photo]
-Support = str | Path | Mapping[str, Photos]
 
 
 class Classifier:
@@ -336,16 +412,27 @@ class Classifier:
     classifier.predict("photos/new/1.jpg")
     """
 
-    def __init__(self, state: Record, model: runs.Model, workers: int, batch_size: int) -> None:
-        """Use `fit` or `load`."""
-        self._state, self.model = state, model
-        self._embed = partial(embed, model, workers=workers, batch_size=batch_size)
+    def __init__(
+        self,
+        checkpoint: checkpoints.Checkpoint,
+        info: results.ModelInfo,
+        kind: str,
+        device: torch.device | str,
+        batch_size: int,
+        workers: int,
+    ) -> None:
+        """Make a classifier with no examples yet. Use `fit` or `load` instead."""
+        self.model = checkpoints.build_model(checkpoint, int(info["stage"])).to(device)
+        self.classes: list[str] = []
+        self._checkpoint, self._info, self._kind = checkpoint, info, kind
+        self._batch_size, self._workers = batch_size, workers
+        self._examples = examples.Examples()
 
     @classmethod
     def fit(
         cls,
         run: str | Path,
-        support: Support,
+        support: examples.Support,
         classifier: str = "centroid",
         stage: int | None = None,
         teacher: bool = False,
@@ -353,181 +440,168 @@ class Classifier:
         batch_size: int = 64,
         workers: int = 0,
         class_depth: int = 1,
+        one_view: bool = False,
     ) -> Classifier:
-        """Embed the `support`: a folder with a folder or an image for each class, or {label: its images}."""
-        examples = _read_examples(support, class_depth, {})
-        sizes = Counter(label for _, label in examples.values())
-        if len(sizes) < 2:
+        """Embed the `support`: a folder of labelled images, or {label: its images}."""
+        new = examples.read_support(support, class_depth)
+        class_sizes = Counter(example.label for example in new.values())
+        checkpoint = runs.open_run(run, shot=min(class_sizes.values(), default=1))
+        info = results.model_info(checkpoint, run, teacher)
+        info = results.at_stage(info, stage or info["stage"])
+        self = cls(
+            checkpoints.single_model(checkpoint, teacher, one_view), info, classifier, device, batch_size, workers
+        )
+        return self._learn(self._examples.merged(new, self._embed))
+
+    def add(self, support: examples.Support, class_depth: int = 1) -> Classifier:
+        """Learn more examples, of known classes or of new ones. The old photos are not needed. Returns itself.
+
+        A photo that the classifier already has is not doubled. If it now has another label, it moves to that class.
+        """
+        new = examples.read_support(support, class_depth, self.classes)
+        return self._learn(self._examples.merged(new, self._embed))
+
+    def _embed(self, split: data.Split, unreadable: dict[int, str] | None = None) -> Tensor:
+        return embed(self.model, split, self._workers, self._batch_size, unreadable)[:, -1]
+
+    def _learn(self, kept: examples.Examples) -> Classifier:
+        """Fit the prototypes to the examples `kept`, which replace the earlier ones."""
+        remaining = set(kept.labels)  # a class can lose its last example to another
+        classes = [name for name in dict.fromkeys(self.classes + kept.labels) if name in remaining]
+        if len(classes) < 2:
             raise Refusal("the support needs two or more classes: a folder or an image for each")
-        checkpoint = runs.open_run(run, min(sizes.values()))
-        about = results.provenance(checkpoint, stage or runs.chosen_stage(checkpoint), teacher)
-        model = runs.build_model(checkpoint, stage, teacher).to(device)
-
-        # Of the checkpoint, keep what rebuilds one model: nothing for resuming, and no path.
-        kept = {name: checkpoint[name] for name in sorted(runs.REQUIRED)}
-        kept.update(run={}, model=checkpoint["teacher" if teacher else "model"])
-        state: Record = dict(classifier_format=1, classifier=classifier, checkpoint=kept, about=about)
-        state.update(classes=[], paths=[], labels=torch.LongTensor(), features=Tensor(), known={})
-        return cls(state, model, workers, batch_size)._learn(examples)
-
-    def add(self, support: Support, class_depth: int = 1) -> Classifier:
-        """Learn more examples, of known classes or of new ones, without the old photos. Returns itself."""
-        return self._learn(_read_examples(support, class_depth, self._state["known"]))
-
-    def _learn(self, examples: Record) -> Classifier:
-        """Embed the `examples` that `_read_examples` found, and fit the prototypes to all."""
-        state = self._state
-        if examples:
-            photos, names = zip(*examples.values(), strict=True)
-            split, paths = _photos(photos)
-            state["features"] = torch.cat([state["features"], self._embed(split)[:, -1]])
-            state["classes"] = list(dict.fromkeys([*state["classes"], *names]))
-            state["labels"] = torch.cat([state["labels"], torch.tensor([*map(state["classes"].index, names)])])
-            state["paths"] += paths
-            state["known"].update(zip(examples, zip(paths, names, strict=True), strict=True))  # to know copies later
-        self.classes: list[str] = state["classes"]
-        (self._prototypes,), self._owners = fit(state["features"][None], state["labels"], state["classifier"])
+        numbers = {name: number for number, name in enumerate(classes)}
+        self.classes, self._examples = classes, kept
+        self._labels = torch.tensor([numbers[name] for name in kept.labels])
+        (self._prototypes,), self._owners = fit(kept.features[None], self._labels, self._kind)
         return self
 
     def predict(
-        self, images: Photos, min_score: float | None = None, save_features: Path | None = None
-    ) -> list[Record]:
+        self, images: examples.Photos, min_score: float | None = None, save_features: Path | None = None
+    ) -> list[results.Prediction]:
         """Label one image or many: files, folders or Pillow images. Returns a row for each.
 
         A row has the `path`, the `label`, its `score`, and all classes' `scores`, the best first. A
         score is the cosine to the class's prototype. Below `min_score` the label is None. An image
         that cannot be read gets a `path` and an `error` instead.
         """
-        (queries, paths), state = _photos(images), self._state
-        if not paths:
+        photos = examples.list_photos(images)
+        if not photos:
             return []
+        paths = [examples.path_of(photo) for photo in photos]
         unreadable: dict[int, str] = {}
-        features = self._embed(queries, unreadable=unreadable)[:, -1]
+        features = self._embed(examples.as_split(photos), unreadable)
         if save_features:
-            read = [index for index in range(len(paths)) if index not in unreadable]
-            results.save(
-                save_features,
-                state["about"],
-                features=torch.cat([state["features"], features[read]]),
-                labels=[*state["labels"].tolist(), *queries.labels[read]],
-                paths=[*state["paths"], *np.array(paths)[read]],
-                classes=self.classes,
-            )
+            readable = [index for index in range(len(paths)) if index not in unreadable]
+            self._save_features(save_features, features[readable], [paths[index] for index in readable])
 
-        rows = []
-        verdicts = self._judge(features, self._prototypes, self._owners)
-        for index, (path, verdict) in enumerate(zip(paths, verdicts, strict=True)):
-            if min_score is not None and verdict["score"] < min_score:
-                verdict["label"] = None
-            rows.append(dict(path=path, error=unreadable[index]) if index in unreadable else dict(path=path, **verdict))
+        rows = self._rank(paths, *_similarities(features, self._prototypes), self._owners)
+        for row in rows:
+            if min_score is not None and row["score"] < min_score:
+                row["label"] = None
+        for index, error in unreadable.items():
+            rows[index] = {"path": paths[index], "error": error}
         return rows
 
-    def leave_one_out(self) -> list[Record]:
-        """Label each example by all the others. Rows as `predict`'s, with the class that it is `filed_as`.
+    def leave_one_out(self) -> list[results.Prediction]:
+        """Label each example by all the others. The rows are as `predict`'s, with the class that it is `filed_as`.
 
         A class's only example has no row: without it, the class would be gone.
         """
-        features, labels, kind = self._state["features"], self._state["labels"], self._state["classifier"]
-        tested = (labels.bincount()[labels] > 1).nonzero()[:, 0].tolist()
+        class_sizes = self._labels.bincount()
+        (tested,) = (class_sizes[self._labels] > 1).nonzero(as_tuple=True)
+        # Only the linear classifier has to be fitted again for each example.
+        blocks = tested.split(1 if self._kind == "linear" else 256) if len(tested) else []
         rows = []
-        for index in data.progress(tested, len(tested), "leaving each example out"):
-            others = torch.arange(len(labels)) != index
-            if kind == "centroid":  # only its own class's prototype changes
-                prototypes, owners = self._prototypes.clone(), self._owners
-                prototypes[labels[index]] = F.normalize(features[others & (labels == labels[index])].sum(dim=0), dim=0)
-            else:
-                (prototypes,), owners = fit(features[others][None], labels[others], kind)
-            (verdict,) = self._judge(features[index, None], prototypes, owners)
-            rows.append(dict(path=self._state["paths"][index], filed_as=self.classes[labels[index]], **verdict))
+        for indices in readers.progress(blocks, len(blocks), "leaving each example out"):
+            paths = [self._examples.paths[index] for index in indices]
+            rows += self._rank(paths, *self._similarities_left_out(indices), self._owners)
+        for row, index in zip(rows, tested.tolist(), strict=True):
+            row["filed_as"] = self._examples.labels[index]
         return rows
 
-    def save(self, path: str | Path) -> None:
-        """Write one file that needs neither the run nor the support."""
-        results.check_output(Path(path), "classifier_format")
-        runs.write(Path(path), self._state)
+    def _similarities_left_out(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """The `_similarities` of some examples, each to the prototypes that all the other examples would give."""
+        all_features, labels = self._examples.features, self._labels
+        features = all_features[indices]
+        if self._kind == "linear":
+            is_other = torch.arange(len(labels)) != indices.item()
+            (prototypes,), _ = fit(all_features[is_other][None], labels[is_other], "linear")
+            return _similarities(features, prototypes)
 
-    @classmethod
-    def load(
-        cls, path: str | Path, device: torch.device | str = "cpu", batch_size: int = 64, workers: int = 0
-    ) -> Classifier:
-        """Read what `save` wrote. No code in the file is ever run."""
-        state: Record = {"known": {}} | runs.load(Path(path))
-        if state.get("classifier_format") != 1:
-            raise Refusal(f"{path} is no saved classifier, or is from a later version")
-        try:
-            checkpoint = runs.upgrade(state["checkpoint"], Path(path))
-            state["about"].setdefault("notes", checkpoint["notes"])
-            model = runs.build_model(checkpoint, state["about"]["stage"]).to(device)
-            return cls(state, model, workers, batch_size)._learn({})
-        except KeyError as error:
-            raise Refusal(f"{path} is damaged: it lacks {error}") from None
+        products, cosines = _similarities(features, self._prototypes)
+        rows = torch.arange(len(indices))
+        if self._kind == "nearest":  # the example is a prototype itself, and that one must not count
+            products[rows, indices] = cosines[rows, indices] = -math.inf
+        else:  # only the mean of the example's own class changes
+            own_class = labels[indices]
+            is_classmate = labels == own_class[:, None]
+            is_classmate[rows, indices] = False
+            own_prototypes = F.normalize(is_classmate.float() @ all_features, dim=1)
+            products[rows, own_class] = (features * own_prototypes).sum(dim=1)
+            cosines[rows, own_class] = F.cosine_similarity(features, own_prototypes)
+        return products, cosines
 
-    def _judge(self, features: Tensor, prototypes: Tensor, owners: Tensor) -> Iterator[Record]:
-        """Each feature's label and scores, given prototypes (P, D) and the class that owns each."""
+    def _rank(self, paths: list[str], products: Tensor, cosines: Tensor, owners: Tensor) -> list[results.Prediction]:
+        """Each image's label and scores, from its `_similarities` to the prototypes and the class that owns each."""
 
         def best_of_each_class(values: Tensor) -> Tensor:
             best = values.new_full((len(values), len(self.classes)), -math.inf)
             return best.scatter_reduce_(1, owners.expand_as(values), values, "amax")
 
         # Inner products decide. They rank as the cosines do, unless the linear classifier's rows differ in length.
-        products = features @ prototypes.T
-        lengths = features.norm(dim=1, keepdim=True) * prototypes.norm(dim=1)
-        if not lengths.isfinite().all():
-            raise Refusal("the model gives features that are not finite")
-        rankings = best_of_each_class(products).argsort(dim=1, descending=True, stable=True)
-        cosines = best_of_each_class(products / lengths.clamp(min=1e-12))
-        for ranking, cosine in zip(rankings.tolist(), cosines.tolist(), strict=True):
-            scores = {self.classes[label]: round(cosine[label], 4) for label in ranking}
+        rankings = best_of_each_class(products).argsort(dim=1, descending=True, stable=True).tolist()
+        rows = []
+        for path, ranking, cosine in zip(paths, rankings, best_of_each_class(cosines).tolist(), strict=True):
+            scores = {self.classes[number]: round(cosine[number], 4) for number in ranking}
             label = self.classes[ranking[0]]
-            yield dict(label=label, score=scores[label], scores=scores, **self._state["about"])
+            rows.append(
+                cast(results.Prediction, dict(path=path, label=label, score=scores[label], scores=scores, **self._info))
+            )
+        return rows
+
+    def _save_features(self, path: Path, query_features: Tensor, query_paths: list[str]) -> None:
+        """Write the features of the examples, and after them those of some queries, which get the label -1."""
+        results.save_arrays(
+            path,
+            self._info,
+            features=torch.cat([self._examples.features, query_features]),
+            labels=self._labels.tolist() + [-1] * len(query_paths),
+            paths=self._examples.paths + query_paths,
+            classes=self.classes,
+        )
+
+    def save(self, path: str | Path) -> None:
+        """Write one file that needs neither the run nor the support."""
+        examples.write_classifier(
+            Path(path), examples.Saved(self._checkpoint, self._info, self._kind, self.classes, self._examples)
+        )
+
+    @classmethod
+    def load(
+        cls, path: str | Path, device: torch.device | str = "cpu", batch_size: int = 64, workers: int = 0
+    ) -> Classifier:
+        """Read what `save` wrote. No code in the file is ever run."""
+        saved = examples.read_classifier(Path(path))
+        self = cls(saved.checkpoint, saved.info, saved.kind, device, batch_size, workers)
+        self.classes = saved.classes
+        return self._learn(saved.examples)
 
 
-def _photos(images: Photos) -> tuple[data.Split, list[str]]:
-    """Files, folders and Pillow images as a split with no labels; and each one's path, if it has one."""
-    photos: list[Any] = []
-    for image in [images] if isinstance(images, Photo | np.ndarray | Tensor) else images:
-        if not isinstance(image, Photo):
-            raise Refusal(f"an image is a path or a Pillow image, not a {type(image).__name__}")
-        photos += [image] if isinstance(image, Image.Image) else data.expand(image)
-    paths = [str(getattr(photo, "filename", "") if isinstance(photo, Image.Image) else photo) for photo in photos]
-    return data.Split([], np.full(len(photos), -1), np.fromiter(photos, object), side=64), paths
+def _similarities(features: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
+    """The inner products and the cosines, both (N, P), of features (N, D) with prototypes (P, D)."""
+    products = features @ prototypes.T
+    lengths = features.norm(dim=1, keepdim=True) * prototypes.norm(dim=1)
+    if not lengths.isfinite().all():
+        raise Refusal("the model gives features that are not finite")
+    return products, products / lengths.clamp(min=1e-12)
 
 
-def _read_examples(support: Support, class_depth: int, known: Record) -> Record:
-    """Each example's (photo, label), by a digest of its pixels. Copies count once, and `known` ones not at all."""
-    if not isinstance(support, Mapping):
-        support = data.read_examples(Path(support), class_depth)
-    examples = dict(known)
-    for label, images in support.items():
-        split, paths = _photos(images)
-        if not paths:
-            raise Refusal(f"the class {label} has no example")
-        for index, photo in enumerate(split.paths):
-            digest = hashlib.sha256(split.array(index).data).hexdigest()[:16]
-            other, its_label = examples.setdefault(digest, (photo, str(label)))
-            if its_label != str(label):
-                raise Refusal(f"{photo} in {label} is a copy of {other} in {its_label}: remove one")
-    return {digest: example for digest, example in examples.items() if digest not in known}
-
-
-def predict(run: str | Path, support: str | Path, queries: Photos, **options: Any) -> list[Record]:
+def predict(run: str | Path, support: str | Path, queries: examples.Photos, **options: Any) -> list[results.Prediction]:
     """`Classifier.fit`, with its `options`, and `predict` in one call, for a support that is used only once."""
     classifier = Classifier.fit(run, support, **options)
-    return _check_queries(classifier, classifier.predict(queries))
-
-
-def _check_queries(classifier: Classifier, rows: list[Record]) -> list[Record]:
-    """New photos that lie in a folder of the support would be a class, and each would be labelled as itself.
-
-    Asking about all the examples, or about one of them among other photos, is only a check.
-    """
-    queries = {Path(row["path"]).resolve() for row in rows}
-    examples = classifier._state["known"].values()
-    asked = [label for path, label in examples if Path(path).resolve() in queries]
-    others = Counter(label for _, label in examples) - Counter(asked)
-    whole = {*asked} - others.keys()
-    if whole and others and (len(asked) > 1 or len(rows) == 1):
-        raise Refusal(f"the queries are all of the class {min(whole)}: move them out of the support")
+    rows = classifier.predict(queries)
+    classifier._examples.check_queries([row["path"] for row in rows])
     return rows
 
 
@@ -537,95 +611,126 @@ def _check_queries(classifier: Classifier, rows: list[Record]) -> list[Record]:
 def main(argv: Sequence[str] | None = None) -> None:
     """Run `evaluate.py`."""
     with cli.command():
-        args = cli.evaluate_parser(__doc__, CLASSIFIERS).parse_args(argv)
+        parser = cli.evaluate_parser(__doc__, CLASSIFIERS)
+        args = parser.parse_args(argv)
         args.device, args.workers = processes.start(args.device, args.workers)
-        results.check_output(args.save_features, "features")
-        results.check_output(args.save_tasks, "accuracies")
-        is_saved = not args.runs[0].is_dir() and "classifier_format" in runs.load(args.runs[0])
-        if is_saved or args.support:
-            _label_photos(args, is_saved)
-        elif args.query or args.save_classifier:
-            raise Refusal("--query and --save-classifier need a --support")
+        files.check_output(args.save_features, "features")
+        files.check_output(args.save_tasks, "accuracies")
+
+        is_saved_classifier = not args.runs[0].is_dir() and "classifier_format" in files.load(args.runs[0])
+        if is_saved_classifier or args.support:
+            cli.refuse_group(parser, args, cli.BENCHMARK_FLAGS, "is for benchmarks, and has no effect on labelling")
+            if not args.query:
+                cli.refuse_group(parser, args, cli.QUERY_FLAGS, "has no effect without --query")
+            _label_photos(_make_classifier(args, is_saved_classifier), args)
         else:
+            for group in (cli.PHOTO_FLAGS, cli.QUERY_FLAGS):
+                cli.refuse_group(parser, args, group, "is for labelling photos, which needs a --support")
             _score_runs(args)
 
 
 def _score_runs(args: argparse.Namespace) -> None:
-    """Print the benchmark of one recipe's runs, and perhaps its lead over another's."""
+    """Print the benchmark of one recipe's runs, and perhaps its lead over another recipe's."""
     checkpoint = runs.open_run(args.runs[0])
-    protocol = planning.protocol_for(checkpoint, vars(args))
-    split = planning.split_to_score(checkpoint, protocol["split"], args.data, args.data_dir, args.class_depth)
+    protocol = benchmarks.protocol_for(checkpoint, cli.given_flags(args))
+    for seeds, shot in itertools.product((args.runs, args.against), protocol["shot"]):
+        if len(seeds) > 1:
+            benchmarks.check_seeds_of_one_recipe([runs.open_run(run, shot) for run in seeds])
+    split = benchmarks.split_to_score(checkpoint, protocol["split"], args.data, args.data_dir, args.class_depth)
 
-    # Every run meets the same tasks. The first one's rows are the result, and take the others' notes too.
-    count, folders = len(args.runs), args.runs + args.against
-    scored = [benchmark(run, split, protocol, args.device, args.workers, args.batch_size) for run in folders]
-    tables, accuracies, (features, *_) = zip(*scored, strict=True)
-    rows = tables[0]
-    by_row = torch.stack(accuracies, dim=1)  # (rows, runs, tasks)
-    for index, row in enumerate(rows if folders[1:] else []):
-        compare(row, by_row[index, :count], by_row[index, count:], " ".join(map(str, args.against)))
-        for run, table in zip(folders[1:], tables[1:], strict=True):
-            other = table[index]
-            row["notes"] += [f"{run}: {note}" for note in other["notes"] if note not in row["notes"]]
-            if other["outside_data"]:
-                row["notes"].append(f"the weights of {run} saw outside data: {other['outside_data']}")
+    # Every run gets the same tasks. The first run's rows become the result.
+    all_runs = args.runs + args.against
+    scored = [benchmark(run, split, protocol, args.device, args.workers, args.batch_size) for run in all_runs]
+    rows = scored[0].rows
+    accuracies = torch.stack([each.accuracies for each in scored], dim=1)  # (rows, runs, tasks)
+    ours, theirs = accuracies.tensor_split([len(args.runs)], dim=1)
+    if len(all_runs) > 1:
+        for index, row in enumerate(rows):
+            compare(row, ours[index], theirs[index], " ".join(map(str, args.against)))
+            for run, other in zip(all_runs[1:], scored[1:], strict=True):
+                results.add_caveats(row, other.rows[index], run)
 
     if args.save_features:
-        results.save(
-            args.save_features,
-            rows[0],
-            features=features,
-            labels=split.labels,
-            paths=split.paths,
-            classes=split.classes,
-        )
+        arrays = dict(features=scored[0].features, labels=split.labels, paths=split.paths, classes=split.classes)
+        results.save_arrays(args.save_features, rows[0], **arrays)
     if args.save_tasks:
-        columns = {name: [row[name] for row in rows] for name in ("stage", "shot", "classifier")}
-        results.save(args.save_tasks, rows[0], accuracies=by_row[:, :count].mean(dim=1), **columns)
+        _save_tasks(args.save_tasks, rows, ours.mean(dim=1))
     if args.json:
         print(json.dumps(rows, indent=1))
     else:
         results.print_accuracies(rows)
 
 
-def _label_photos(args: argparse.Namespace, is_saved: bool) -> None:
-    """Label the queries or, with none, check the examples against each other."""
-    run, *more = args.runs
-    kind, *kinds = args.classifier or ["centroid"]
-    stage, *stages = args.stage or [None]
-    if more or kinds or stages or stage == "joined" or args.save_tasks or args.data or args.against:
-        raise Refusal("labelling takes one RUN, --classifier and --stage; and no --data, --against, --save-tasks")
-    if is_saved and (args.classifier or stage or args.teacher):
-        raise Refusal(f"{run} is a saved classifier, so its --classifier, --stage and --teacher are fixed")
-    machine, depth = (args.device, args.batch_size, args.workers), args.class_depth or 1
-    if is_saved:
-        classifier = Classifier.load(run, *machine).add(args.support or {}, depth)
-    else:
-        classifier = Classifier.fit(run, args.support, kind, stage, args.teacher, *machine, depth)
+def _save_tasks(path: Path, rows: list[results.Result], accuracies: Tensor) -> None:
+    stages = [row["stage"] for row in rows]
+    shots = [row["shot"] for row in rows]
+    classifiers = [row["classifier"] for row in rows]
+    results.save_arrays(path, rows[0], accuracies=accuracies, stage=stages, shot=shots, classifier=classifiers)
 
+
+def _make_classifier(args: argparse.Namespace, is_saved: bool) -> Classifier:
+    """Fit a classifier to --support, or else load a saved one and add --support to it."""
+    run = _only(args.runs, "RUN")
+    machine = dict(device=args.device, batch_size=args.batch_size, workers=args.workers)
+    class_depth = args.class_depth or 1
+    if not is_saved:
+        kind = _only(args.classifier or ["centroid"], "--classifier")
+        stage = _only(args.stage or [None], "--stage")
+        if stage == "joined":
+            raise Refusal("--stage joined is only for benchmarks: choose one stage")
+        model = dict(stage=stage, teacher=args.teacher, one_view=args.one_view)
+        return Classifier.fit(run, args.support, kind, class_depth=class_depth, **model, **machine)
+
+    if any([args.classifier, args.stage, args.teacher, args.one_view]):
+        raise Refusal(f"{run} is a saved classifier, so its --classifier, --stage, --teacher and --one-view are fixed")
+    if args.class_depth and not args.support:
+        raise Refusal("--class-depth has no effect without --support")
+    return Classifier.load(run, **machine).add(args.support or {}, class_depth)
+
+
+def _only(values: list[Any], name: str) -> Any:
+    if len(values) > 1:
+        raise Refusal(f"labelling photos takes only one {name}")
+    return values[0]
+
+
+def _label_photos(classifier: Classifier, args: argparse.Namespace) -> None:
+    """Label the queries, or save the classifier, or both. If neither is asked for, check the examples."""
+    rows = []
     if args.query:
         rows = classifier.predict(args.query, args.min_score, args.save_features)
         if args.support:
-            _check_queries(classifier, rows)
-    else:
+            classifier._examples.check_queries([row["path"] for row in rows])
+    elif not args.save_classifier:
         rows = classifier.leave_one_out()
+        if not rows:
+            say("note: with one example per class there is nothing to leave out; add examples, or give --query")
+
+    if args.save_features and not args.query:
+        classifier._save_features(args.save_features, Tensor(), [])
     if args.save_classifier:
         processes.on_rank_zero(classifier.save, args.save_classifier)
-        data.say(f"the classifier of {len(classifier.classes)} classes is in {args.save_classifier}")
+        say(f"the classifier of {len(classifier.classes)} classes is in {args.save_classifier}")
 
-    good = [row for row in rows if "error" not in row]
-    for row in good:  # JSON has all the scores, and a table one, unless --top says otherwise
-        row["scores"] = dict(itertools.islice(row["scores"].items(), args.top or (None if args.json else 1)))
-    if not rows:
-        data.say("note: with one example a class there is nothing to leave out; add examples, or give --query")
+    _print_predictions(rows, classifier, args)
+    errors = [readers.printable(f"error: {row['error']}") for row in rows if "error" in row]
+    if errors:
+        sys.exit("\n".join(errors))
+
+
+def _print_predictions(rows: list[results.Prediction], classifier: Classifier, args: argparse.Namespace) -> None:
+    rows = [row for row in rows if "error" not in row]
+    classes_shown = args.top or (len(classifier.classes) if args.json else 1)
+    for row in rows:
+        row["scores"] = dict(itertools.islice(row["scores"].items(), classes_shown))
     if args.json:
-        print(json.dumps(good, indent=1))
-    elif good and args.query:
-        results.print_labels(good)
-    elif good:
-        results.print_check(good, classifier.classes)
-    if len(good) < len(rows):
-        sys.exit("\n".join(data.printable(f"error: {row['error']}") for row in rows if "error" in row))
+        print(json.dumps(rows, indent=1))
+        return
+    if rows and args.query:
+        results.print_labels(rows)
+    elif rows:
+        results.print_check(rows, classifier.classes)
+    results.print_caveats([classifier._info])
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ three transformers in a row, spectral pooling merges patches into regions of the
                            head (B, K)                 head                        head
                         └─ stage 1 trains ─┘        └──────────── stage 2 trains ────────────┘
 
-Each of the 784 tokens is a patch of the image. The one more, [cls], belongs to no patch and sums them
-all up. At test time the heads go, and one transformer's [cls] token is the image's feature.
+Each of the 784 tokens is a patch of the image. One extra token, [cls], belongs to no patch and summarises
+them all. At test time the heads are dropped, and one transformer's [cls] token is the image's feature.
 
     >>> import torch, hct
     >>> settings = hct.Settings(image_size=32, patch=4, width=48, depth=2, heads=2, head_out=64)
@@ -33,7 +33,8 @@ transformer; 4. the cascade (§3.4); 5. the two stages (§3.5, Eq. 9 and 10); 6.
 `train.py` asks of a method; 8. what is ours, and not the paper's.
 
 Shapes: B images, V views of each, N patch tokens, D features, K attributes (the paper's D').
-"Released" is what the authors' public code does, where the paper says otherwise or nothing.
+In names and settings, "released" means "as in the authors' public code", which differs from the paper in places.
+"Stage 1" and "stage 2" are the two phases of training. A stage of the cascade is one of its transformers.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ import copy
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -69,16 +70,16 @@ def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:
 
     `student` is log P_s, (B, V, K), with the two global views first; `teacher` is P_t, (B, 2, K).
     """
-    spectral.check_shapes(BVK=student, BGK=teacher)
+    spectral.check_shapes(BVK=student, BGK=teacher)  # each letter of a keyword names one dimension
     _require(student.shape[1] >= teacher.shape[1] == 2, "the teacher has 2 views, and the student 2 or more")
 
-    # The loss is a cross-entropy, averaged over pairs of a teacher's view t and a student's view s:
-    #     the mean over all s ≠ t of  -(teacher[:, t] * student[:, s]).sum(dim=1)
-    # Summed over every pair, those products are a product of two sums. Then take the s = t out again.
-    all_pairs = (teacher.sum(dim=1) * student.sum(dim=1)).sum(dim=1)
-    same_view = (teacher * student[:, :2]).sum(dim=(1, 2))
-    count = 2 * (student.shape[1] - 1)  # the paper's M: each of 2 global views with the V - 1 others
-    return -(all_pairs - same_view).mean() / count
+    # Each of the teacher's views is the target for every other view of the student.
+    cross_entropies = []
+    for t, target in enumerate(teacher.unbind(1)):
+        for s, log_prediction in enumerate(student.unbind(1)):
+            if s != t:
+                cross_entropies.append(-(target * log_prediction).sum(dim=-1))  # (B,)
+    return torch.stack(cross_entropies).mean()  # over the paper's M pairs, and over the images
 
 
 def surrogate_loss(logits: Tensor, surrogates: Tensor, released: bool) -> Tensor:
@@ -87,7 +88,7 @@ def surrogate_loss(logits: Tensor, surrogates: Tensor, released: bool) -> Tensor
     Cross-entropy would press every image of a class onto one label, and so throw away what the
     labels do not need. Here each class instead owns a free vector z(y), its surrogate (Eq. 2), whose
     softmax is a distribution like an image's. The gradient goes both ways: images move towards
-    their surrogate, and it moves towards them. It ends as a soft portrait of the class, and two
+    their surrogate, and it moves towards them. It ends as a soft label for the class, and two
     classes that are alike may share attributes.
 
     logits (B, 2, K) of the global views, and each image's surrogate (B, K), both before their softmax.
@@ -114,7 +115,7 @@ def patch_feature(encoded: Encoded) -> Tensor:
 
 
 def _full_precision(x: Tensor) -> torch.autocast:
-    """Under autocast, products round to 8 or 11 bits. That suits the transformers, but not the losses."""
+    """Turn autocast off. Half precision suits the transformers, but not the losses."""
     return torch.autocast(x.device.type, enabled=False)
 
 
@@ -143,7 +144,7 @@ class Head(nn.Module):
         self.last_layer = nn.Linear(s.head_bottleneck, s.head_out, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        """An attribute is a direction, and its logit is a cosine. So only a temperature can sharpen P."""
+        """Each logit is the cosine between the token's projection and one attribute's weight vector."""
         direction = F.normalize(self.mlp(x), dim=-1)
         attributes = F.normalize(self.last_layer.weight, dim=-1)
         return direction @ attributes.T
@@ -152,18 +153,40 @@ class Head(nn.Module):
 # ---- 2. One step of stage 1, plainly ---------------------------------------------------------------
 
 
+class HeadsAndSurrogates(nn.Module):
+    """What training needs besides the transformer: the student's and teacher's heads, the centre and the surrogates."""
+
+    centre: Tensor
+
+    def __init__(self, s: FirstSettings, classes: int, first: bool = True) -> None:
+        super().__init__()
+        # A loss with weight 0 gets no parameters, because DistributedDataParallel refuses unused ones.
+        self.head = Head(s).requires_grad_(s.dino_weight > 0 or s.class_weight > 0)
+        self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
+        self.register_buffer("centre", torch.zeros(s.head_out))  # the running mean of the teacher's output
+
+        # Eq. 2. There is one surrogate for each class, Gaussian at first, and trained like any other weight. A class
+        # surrogate describes the head's output. A patch surrogate describes F_p, for the `first` transformer only.
+        self.surrogates = nn.ParameterDict()
+        if s.class_weight:
+            self.surrogates["class"] = nn.Parameter(s.surrogate_std * torch.randn(classes, s.head_out))
+        if s.patch_weight and first:
+            self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
+
+
 def stage1_step(
     student: ViT,
     teacher: ViT,
-    objective: Objective,
+    objective: HeadsAndSurrogates,
     optimizer: torch.optim.Optimizer,
     views: list[Tensor],
     labels: Tensor,
 ) -> Tensor:
     """Eq. 9 and its update, for `views` of (B, 3, H, W) each, the two global ones first. Returns the loss.
 
-    `objective` holds the two heads, the centre and the surrogates. This is all there is to stage 1.
-    `Phase` computes the same, and adds schedules, clipping, the ablations and the later stages.
+    This function is here to be read: `train.py` never calls it, so editing it changes no training.
+    Training runs `Objective.forward` and `Phase.update` in section 5. They compute the same, and
+    add schedules, gradient clipping, the ablations and the later transformers.
     """
     # The teacher describes the two global views. Centred and sharpened, that is the student's target.
     with torch.no_grad():
@@ -187,17 +210,19 @@ def stage1_step(
     loss.backward()
     optimizer.step()
 
-    # The teacher gets none. It trails the student, as the centre trails the teacher's mean output.
-    _move_towards(teacher, student, 0.004)
-    _move_towards(objective.teacher_head, objective.head, 0.004)
+    # The teacher gets no gradient. It is an exponential moving average (EMA) of the student, with
+    # momentum 0.996. The centre is one of the teacher's mean output.
+    _ema_update(teacher, student, 0.996)
+    _ema_update(objective.teacher_head, objective.head, 0.996)
     objective.centre.lerp_(teacher_logits.mean(dim=(0, 1)), 1 - CENTRE_MOMENTUM)
     return loss.detach()
 
 
-def _move_towards(teacher: nn.Module, student: nn.Module, share: float) -> None:
-    """teacher += share * (student - teacher), for all of their weights and running statistics."""
-    its, theirs = ([x for x in each.state_dict().values() if x.is_floating_point()] for each in (teacher, student))
-    torch._foreach_lerp_(its, theirs, share)  # a `_foreach` function does the same to each tensor of a list
+def _ema_update(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
+    """teacher = momentum * teacher + (1 - momentum) * student, for all weights and running statistics."""
+    teacher_weights = [x for x in teacher.state_dict().values() if x.is_floating_point()]
+    student_weights = [x for x in student.state_dict().values() if x.is_floating_point()]
+    torch._foreach_lerp_(teacher_weights, student_weights, 1 - momentum)  # `lerp_` on each tensor of a list
 
 
 # ---- 3. The vision transformer ---------------------------------------------------------------------
@@ -215,7 +240,7 @@ class Encoded(NamedTuple):
     k: Tensor
 
     def cls_attention(self) -> Tensor:
-        """A_c of Eq. 6, (B, N): [cls]'s attention, summed over heads, as shares of the patches."""
+        """A_c of Eq. 6, (B, N): [cls]'s attention, summed over heads, and scaled to sum to 1 over the patches."""
         with _full_precision(self.q):
             logits = self.q[:, :, :1].float() @ self.k.float().mT / math.sqrt(self.q.shape[-1])
         attention = logits.softmax(dim=-1).sum(dim=1)  # (B, 1, 1 + N)
@@ -259,7 +284,7 @@ class Block(nn.Module):
         branch = self.attn["proj"](attended.transpose(1, 2).flatten(2))
         x = x + (branch if keep is None else branch * keep[0])
 
-        # Then each works on its own.
+        # Then the MLP transforms each token on its own.
         hidden = F.gelu(self.mlp["fc1"](self.norm2(x)))
         branch = self.mlp["fc2"](hidden)
         x = x + (branch if keep is None else branch * keep[1])
@@ -287,23 +312,23 @@ class ViT(nn.Module):
 
         self.blocks = nn.ModuleList(Block(width, settings.heads) for _ in range(depth))
         self.norm = nn.LayerNorm(width, eps=1e-6)
-        # DINO's 0.02 at ViT-S's width; a narrower model needs more for the same signal.
+        # DINO's standard deviation is 0.02 at ViT-S's width. A narrower model needs larger weights for the same signal.
         initialise(self, std=0.02 * math.sqrt(384 / width))
 
     def embed(self, x: Tensor) -> Tensor:
-        """Images (B, 3, H, W), or tokens, to tokens (B, 1 + N, D) that know their positions."""
-        # The positions were learned for a global view, and are resized to fit this one.
+        """Images (B, 3, H, W), or tokens, to tokens (B, 1 + N, D) with position embeddings added."""
+        # The position embeddings were learned for a global view, and are resized to fit this one.
         positions = self.pos_embed[:, 1:].mT  # (1, D, positions)
         if self.reads_images:
             height, width = x.shape[2:]
             if height % self.patch or width % self.patch:
-                raise spectral.Refusal(f"{width} x {height} px is no multiple of the patch, {self.patch} px")
+                raise spectral.Refusal(f"{width} x {height} px is not a multiple of the patch size, {self.patch} px")
             grid = self.patch_embed["proj"](x)  # (B, D, rows, columns)
             positions = positions.unflatten(2, (math.isqrt(positions.shape[2]), -1))
             if positions.shape[2:] != grid.shape[2:]:
                 positions = F.interpolate(positions, grid.shape[2:], mode="bicubic")
             x = torch.cat([self.cls_token.expand(len(x), -1, -1), grid.flatten(2).mT], dim=1)
-        else:  # clusters lie on no grid, so their positions are a line
+        else:  # clusters lie on no grid, so their position embeddings are resized in one dimension
             positions = F.interpolate(positions, x.shape[1] - 1, mode="linear")
         cls_position = self.pos_embed[:, :1]
         return x + torch.cat([cls_position, positions.flatten(2).mT], dim=1)
@@ -313,18 +338,18 @@ class ViT(nn.Module):
         x = self.embed(x)
         last = len(self.blocks) - 1
         for index, block in enumerate(self.blocks):
-            # Drop path: an image skips a branch with a chance that rises over the blocks.
+            # Drop path: an image skips a branch with a probability that rises over the blocks.
             # The branches that stay are scaled up, so that the mean is the same as at test time.
-            chance = self.drop_path * index / max(last, 1)
+            probability = self.drop_path * index / max(last, 1)
             keep = None
-            if self.training and chance > 0:
-                keep = x.new_empty(2, len(x), 1, 1).bernoulli_(1 - chance) / (1 - chance)
+            if self.training and probability > 0:
+                keep = x.new_empty(2, len(x), 1, 1).bernoulli_(1 - probability) / (1 - probability)
             x, q, k = block(x, keep, cls_only and index == last)
         return Encoded(self.norm(x), q, k)
 
 
 def initialise(module: nn.Module, std: float = 0.02) -> None:
-    """DINO's start for every linear layer in `module`: small normal weights, and no bias."""
+    """DINO's initialisation for every linear layer in `module`: small normal weights, and no bias."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear):
             nn.init.normal_(layer.weight, std=std)
@@ -353,7 +378,8 @@ class Cascade(nn.Module):
         self.image_size = settings.view_size()
         self.test_crop = settings.test_crop
         depths = [settings.depth, settings.stage2_depth, settings.stage2_depth]
-        self.sets = nn.ModuleList(_make_vit(settings, depths[i], i + 1) for i in range(stages))  # the paper's word
+        # The paper calls each transformer a "set" of blocks.
+        self.sets = nn.ModuleList(_make_vit(settings, depths[i], i + 1) for i in range(stages))
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised images (B, 3, H, W) to the last transformer's [cls] token, (B, D)."""
@@ -370,7 +396,7 @@ class Cascade(nn.Module):
         del self.sets[count:]
 
     def run(self, flow: Flow, start: int, stop: int, patches: bool = False) -> tuple[list[Encoded], Flow]:
-        """Pass `flow` through transformers `start` to `stop` - 1: their outputs, and what flows on.
+        """Pass `flow` through transformers `start` to `stop` - 1: their outputs, and the next one's input.
 
         The cascade's last transformer computes its patch tokens only if `patches` asks for them.
         """
@@ -388,7 +414,7 @@ class Cascade(nn.Module):
         s = self.settings
         cls, patches = encoded.tokens[:, :1], encoded.tokens[:, 1:]
         height, width = flow.grid
-        if flow.x.ndim == 4:  # the transformer read images
+        if flow.x.ndim == 4:  # the transformer's input was images
             height, width = flow.x.shape[2] // s.patch, flow.x.shape[3] // s.patch
 
         if s.pooling == "grid":
@@ -397,7 +423,7 @@ class Cascade(nn.Module):
 
         # Eq. 8's two inputs: the last block's attention, and which tokens touch.
         logits = encoded.patch_logits()
-        if s.pooling != "released":  # that code sums over the heads, where we take their mean
+        if s.pooling != "released":  # the authors' code sums over the heads, where we take their mean
             logits /= s.heads
         adjacency = flow.adjacency
         if adjacency is None:
@@ -430,34 +456,19 @@ class Cascade(nn.Module):
 # ---- 5. The two stages -----------------------------------------------------------------------------
 
 
-class Objective(nn.Module):
-    """All that trains one transformer: the student's and teacher's heads, the centre and the surrogates."""
-
-    centre: Tensor
+class Objective(HeadsAndSurrogates):
+    """The loss that trains one transformer. To change what is trained, edit `forward`."""
 
     def __init__(self, s: FirstSettings, classes: int, first: bool) -> None:
-        super().__init__()
-        # A loss with weight 0 gets nothing to train: DistributedDataParallel refuses unused parameters.
+        super().__init__(s, classes, first)
         self.settings, self.first = s, first
-        self.head = Head(s).requires_grad_(s.dino_weight > 0 or s.class_weight > 0)
-        self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
-        self.register_buffer("centre", torch.zeros(s.head_out))  # the teacher's running mean output
-        self.seen: list[Tensor] = []  # the teacher's outputs since the last update
-
-        # Eq. 2. One surrogate a class, Gaussian at first, and trained like any other weight. A class
-        # surrogate describes the head's output; a patch surrogate, in stage 1 alone, describes F_p.
-        self.surrogates = nn.ParameterDict()
-        if s.class_weight:
-            self.surrogates["class"] = nn.Parameter(s.surrogate_std * torch.randn(classes, s.head_out))
-        if s.patch_weight and first:
-            self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
-
+        self.teacher_outputs: list[Tensor] = []  # since the last update, for the centre
         self.classifier = nn.Linear(s.width, classes) if s.ce_weight else None  # Table 6's baseline
 
     def forward(
         self, student: Tensor, teacher: Tensor | None, patches: Tensor | None, labels: Tensor, epoch: float
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Eq. 9 for the first transformer, or a later one's share of Eq. 10; and the terms to log.
+        """Eq. 9 for the first transformer, or a later one's part of Eq. 10; and the terms to log.
 
         `student` (B, V, D) and `teacher` (B, 2, D) are [cls] tokens; `patches` is F_p, (B, 2, D).
         """
@@ -465,30 +476,30 @@ class Objective(nn.Module):
         released = s.surrogate_loss == "released"
         logits = self.head(student)  # (B, V, K)
         losses = {}  # each is (weight, term). Whatever is put here is trained, and logged
-        watched = {}  # measures of health, which are only logged
+        diagnostics = {}  # these are only logged
 
         # The paper prints α = 1 and β = 0.1. Its code scales both, so stage 1 really uses 16 and 1.6.
         # In stage 2 it sums the class loss over the 30 images on one GPU, where we take the mean.
         alpha, beta = s.class_weight, s.patch_weight
         if released:
             alpha *= 16 if self.first else 30
-            beta *= 16 if epoch < 250 else 0  # that code also ends the patch loss here
+            beta *= 16 if epoch < 250 else 0  # the authors' code also ends the patch loss here
 
-        # Eq. 1. Student and teacher could agree trivially, on one output for all images. Taking
-        # away the centre keeps any one attribute from winning always. A temperature below the
-        # student's keeps the outputs from going flat. DINO lives between the two.
+        # Eq. 1. Student and teacher could agree trivially, on one output for all images. DINO prevents
+        # that collapse in two ways. Subtracting the centre keeps any one attribute from always winning.
+        # A temperature below the student's keeps the outputs from becoming uniform.
         if teacher is not None:
             teacher_logits = self.teacher_head(teacher)
             if self.training:
-                self.seen.append(teacher_logits)
-            cold, warm = s.teacher_temperature  # a sharp start keeps the first epochs stable
-            temperature = cold + (warm - cold) * min(epoch / 30, 1)
+                self.teacher_outputs.append(teacher_logits)
+            initial, final = s.teacher_temperature  # a low one keeps the first epochs stable
+            temperature = initial + (final - initial) * min(epoch / 30, 1)
             target = ((teacher_logits - self.centre) / temperature).softmax(dim=-1)
             prediction = (logits / STUDENT_TEMPERATURE).log_softmax(dim=-1)
             losses["dino"] = s.dino_weight, dino_loss(prediction, target)
-            watched["teacher_entropy"] = entropy(target)
-            # In either collapse, an image's output says nothing about the image, and this is 0.
-            watched["teacher_information"] = entropy(target.mean(dim=(0, 1))) - watched["teacher_entropy"]
+            diagnostics["teacher_entropy"] = entropy(target)
+            # The mutual information between an image and its output. It is 0 if the teacher has collapsed.
+            diagnostics["teacher_information"] = entropy(target.mean(dim=(0, 1))) - diagnostics["teacher_entropy"]
 
         # Eq. 5, on the global views alone: a local one may miss the object that the label names.
         if "class" in self.surrogates:
@@ -497,37 +508,37 @@ class Objective(nn.Module):
             of_each_image = F.embedding(labels, z)  # z[labels], (B, K)
             losses["class"] = alpha, surrogate_loss(attributes, of_each_image, released)
             # This loss is also 0 if all classes share one surrogate, so watch how far apart they are.
-            watched["class_spread"] = z.std(dim=0).mean() / s.surrogate_std
+            diagnostics["class_spread"] = z.std(dim=0).mean() / s.surrogate_std
 
         # Eq. 7. The same for the patch tokens, which have no head: the softmax is over their D features.
         if patches is not None:
             z = self.surrogates["patch"]
             losses["patch"] = beta, surrogate_loss(patches, F.embedding(labels, z), released)
-            watched["patch_spread"] = z.std(dim=0).mean()
+            diagnostics["patch_spread"] = z.std(dim=0).mean()
 
         if self.classifier is not None:
             scores = self.classifier(student[:, :2]).flatten(0, 1)
             losses["ce"] = s.ce_weight, F.cross_entropy(scores, labels.repeat_interleave(2))
 
         loss = torch.stack([weight * term for weight, term in losses.values()]).sum()
-        return loss, {name: term for name, (_, term) in losses.items()} | watched
+        return loss, {name: term for name, (_, term) in losses.items()} | diagnostics
 
     def move_centre(self) -> None:
         """Move the centre towards the teacher's mean output over all of a step's images."""
-        if not self.seen:
+        if not self.teacher_outputs:
             return
-        mean = torch.cat(self.seen).mean(dim=(0, 1))
+        mean = torch.cat(self.teacher_outputs).mean(dim=(0, 1))
         if dist.is_available() and dist.is_initialized():  # each process saw a part of the batch
             dist.all_reduce(mean)
             mean /= dist.get_world_size()
         self.centre.lerp_(mean, 1 - CENTRE_MOMENTUM)
-        self.seen.clear()
+        self.teacher_outputs.clear()
 
 
 class Phase(nn.Module):
     """§3.5. "stage1" trains the first transformer; "stage2" freezes it and trains the other two.
 
-    One by one, "stage2" trains only the second, and "stage3" the third. `images` is the size of
+    With `one_by_one`, "stage2" trains only the second, and "stage3" the third. `images` is the size of
     the training set; `start` holds the weights of an earlier phase's `Cascade`.
     """
 
@@ -550,7 +561,8 @@ class Phase(nn.Module):
         self.teacher.requires_grad_(False)
 
         trained = range(self.frozen, len(self.student.sets))
-        self.objectives: Any = nn.ModuleList(Objective(s, classes, first=index == 0) for index in trained)
+        objectives = [Objective(s, classes, first=index == 0) for index in trained]
+        self.objectives = cast(list[Objective], nn.ModuleList(objectives))
 
         if self.frozen:  # stage 2 runs only the start of a longer schedule
             epochs, schedule, warmup = s.stage2_epochs, s.stage2_schedule, s.stage2_warmup_epochs
@@ -615,7 +627,7 @@ class Phase(nn.Module):
         return torch.stack(losses).sum(), log
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        """Eq. 3 and 4 by AdamW. `update` gives each of the three groups its rate and decay."""
+        """Eq. 3 and 4 by AdamW. `update` gives each of the three groups its learning rate and weight decay."""
         weights, biases, surrogates = [], [], []
         for name, parameter in self.named_parameters():
             if not parameter.requires_grad:
@@ -632,14 +644,14 @@ class Phase(nn.Module):
     def update(
         self, optimizer: torch.optim.Optimizer, step: int, take_step: Callable[[], object] | None = None
     ) -> None:
-        """After `backward`: set the rates, clip, step, then move the teacher.
+        """After `backward`: set the learning rates, clip, step, then update the teacher.
 
         A loss scaler passes its own step as `take_step`.
         """
         s = self.settings
         progress = step / self.schedule_steps
 
-        # 1. DINO's schedules: the rate warms up and then falls, while the weight decay rises.
+        # 1. DINO's schedules: the learning rate warms up and then falls, while the weight decay rises.
         if step < self.warmup_steps:
             lr = self.lr * min((step + 1) / self.warmup_steps, 1)
         else:
@@ -651,25 +663,25 @@ class Phase(nn.Module):
         biases.update(lr=lr, weight_decay=0.0)
         surrogates.update(lr=lr * s.surrogate_lr, weight_decay=decay * s.surrogate_decay)  # γ2 of Eq. 4
 
-        # 2. The attributes stand still for the first epoch, while the features are still noise.
+        # 2. The head's last layer is frozen for the first epoch, while the features are still noise.
         if step < self.epoch_steps:
             for objective in self.objectives:
                 objective.head.last_layer.weight.grad = None
 
-        # 3. Clip each gradient to length 3 on its own, except the surrogates'.
+        # 3. Clip each parameter's gradient to a norm of 3, except the surrogates'.
         gradients = [p.grad for p in weights["params"] + biases["params"] if p.grad is not None]
-        lengths = torch.stack(torch._foreach_norm(gradients))
-        shrink = (3 / (lengths + 1e-6)).clamp(max=1)
+        norms = torch.stack(torch._foreach_norm(gradients))
+        shrink = (3 / (norms + 1e-6)).clamp(max=1)
         torch._foreach_mul_(gradients, shrink.unbind())
 
         # 4. Eq. 3 and 4.
         (take_step or optimizer.step)()
 
-        # 5. The teacher moves a little towards the student, and ever less (§3.2).
-        share = 1 - cosine(s.teacher_momentum, 1, progress)
-        _move_towards(self.teacher.sets[self.frozen :], self.student.sets[self.frozen :], share)
+        # 5. The teacher's moving average, whose momentum rises to 1 (§3.2).
+        momentum = cosine(s.teacher_momentum, 1, progress)
+        _ema_update(self.teacher.sets[self.frozen :], self.student.sets[self.frozen :], momentum)
         for objective in self.objectives:
-            _move_towards(objective.teacher_head, objective.head, share)
+            _ema_update(objective.teacher_head, objective.head, momentum)
             objective.move_centre()
 
     def export(self) -> dict[str, Cascade]:
@@ -694,13 +706,13 @@ class Phase(nn.Module):
 
 
 def cosine(start: float, end: float, progress: float) -> float:
-    """Half a cosine wave from `start` to `end`, as `progress` goes from 0 to 1."""
+    """A cosine schedule from `start` to `end`, as `progress` goes from 0 to 1."""
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
 # ---- 6. Settings -----------------------------------------------------------------------------------
-# The defaults are the paper's. Each setting is a flag of `train.py hct`; its source is in brackets.
-# `FirstSettings` are those that a finished stage 1 has fixed; `Settings` adds the rest.
+# The defaults are the paper's. Each setting is a flag of `train.py hct`. The parentheses in its help say
+# where its default comes from. `FirstSettings` are those that shape stage 1; `Settings` adds the rest.
 
 
 def _setting(default: Any, meaning: str) -> Any:
@@ -709,79 +721,142 @@ def _setting(default: Any, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class FirstSettings:
-    """The model, the views, the losses, and stage 1"""
+    """The model, the augmentation, the losses, and training stage 1 (§, Eq. and Table refer to the paper)"""
 
-    patch: int = _setting(8, "side of a patch in pixels (§4.2: ViT-S/8)")
-    width: int = _setting(384, "features of a token (ViT-S; ViT-Ti has 192)")
-    depth: int = _setting(12, "blocks of the first transformer (ViT-S)")
-    heads: int = _setting(6, "attention heads (ViT-S; ViT-Ti has 3)")
-    position_grid: int = _setting(0, "side of the position embedding; 0 fits a global view (DINO)")
-    drop_path: float = _setting(0.1, "chance that the student skips a branch of its last block (DINO)")
-    head_hidden: int = _setting(2048, "width of the projection head's MLP; 0: a linear layer instead (DINO)")
-    head_bottleneck: int = _setting(256, "its output (DINO)")
-    head_out: int = _setting(8192, "D', the number of attributes (§3.3)")
-
-    image_size: int = _setting(224, "side of a global view, rounded to whole patches (§4.2)")
-    local_scale: float = _setting(3 / 7, "side of a local view as a share of that (§4.2: 96 px)")
-    local_views: int = _setting(8, "m, local views of each image (§4.2)")
-    global_area: tuple[float, float] = _setting((0.4, 1.0), "share of the image in a global view (DINO)")
-    local_area: tuple[float, float] = _setting((0.05, 0.4), "and in a local view (DINO)")
-    colour: float = _setting(1.0, "scales the chances of jitter, grey, blur and solarising (DINO)")
-    test_crop: float = _setting(0.875, "share of the shorter side that evaluation sees (released: 224/256)")
-
-    dino_weight: float = _setting(1.0, "weight of Eq. 1; 0 with --ce-weight 1 is a plain supervised ViT")
-    class_weight: float = _setting(1.0, "α, weight of the class surrogate loss, before the released scale (Eq. 9, 10)")
-    patch_weight: float = _setting(0.1, "β, weight of the patch surrogate loss, before the released scale (Eq. 9)")
-    ce_weight: float = _setting(0.0, 'weight of cross-entropy on the [cls] token (1 in Table 6\'s "CE")')
-    surrogate_loss: Literal["released", "paper"] = _setting("released", "which reading of Eq. 5 and 7")
-    surrogate_temperature: float = _setting(1.0, "of the head's output in the released Eq. 5 (released: none)")
-    surrogate_std: float = _setting(1.0, "of the class surrogates at first; large ones are sharp targets (released)")
-    # The authors' code never averages the surrogates' gradients, so each of their 8 GPUs has a copy, moved by
-    # an eighth of the images. One shared copy at their rate draws the classes together much sooner. This
-    # slower rate matches the drift of eight in a simulation, and keeps their rate × decay.
-    surrogate_lr: float = _setting(
-        0.6, "γ2 / γ1, the surrogates' rate over the weights' (Eq. 4; released: 1, 8 copies)"
+    patch: int = _setting(8, "side of an image patch, in pixels (§4.2: ViT-S/8)")
+    width: int = _setting(384, "number of features in a token (ViT-S; ViT-Ti has 192)")
+    depth: int = _setting(12, "number of blocks in the first transformer (ViT-S)")
+    heads: int = _setting(6, "number of attention heads (ViT-S; ViT-Ti has 3)")
+    position_grid: int = _setting(
+        0, "side of the grid of position embeddings; 0 means that of a global crop's patches (DINO)"
     )
-    surrogate_decay: float = _setting(1.67, "their weight decay over the weights' (released: 1)")
+    drop_path: float = _setting(0.1, "stochastic depth: the probability of skipping a branch of the last block (DINO)")
+    head_hidden: int = _setting(2048, "hidden width of the projection head's MLP; 0 makes it a linear layer (DINO)")
+    head_bottleneck: int = _setting(256, "output width of the projection head's MLP (DINO)")
+    head_out: int = _setting(
+        8192, "number of outputs of the projection head, which the paper calls attributes (D' in §3.3)"
+    )
 
-    teacher_momentum: float = _setting(0.996, "of the teacher's moving average, rising to 1 (DINO)")
-    teacher_temperature: tuple[float, float] = _setting((0.04, 0.07), "at first and after 30 epochs (DINO)")
-    weight_decay: tuple[float, float] = _setting((0.04, 0.4), "at the start and the end (DINO)")
-    epochs: float = _setting(400, "length of stage 1 (Table 5)")
-    warmup_epochs: float = _setting(40, "of the learning rate; at most half the schedule (released)")
-    batch_size: int = _setting(128, "images a step, over all processes (released)")
-    lr: float = _setting(2e-3, "γ1, AdamW's peak learning rate (released)")
+    image_size: int = _setting(224, "side of a global (large) crop in pixels, rounded to whole patches (§4.2)")
+    local_scale: float = _setting(3 / 7, "side of a local (small) crop, as a fraction of --image-size (§4.2: 96 px)")
+    local_views: int = _setting(8, "number of local crops of each image, beside its two global crops (m in §4.2)")
+    global_area: tuple[float, float] = _setting(
+        (0.4, 1.0), "smallest and largest fraction of the image that a global crop covers (DINO)"
+    )
+    local_area: tuple[float, float] = _setting(
+        (0.05, 0.4), "smallest and largest fraction of the image that a local crop covers (DINO)"
+    )
+    colour: float = _setting(
+        1.0, "factor on the probabilities of colour jitter, greyscale, blur and solarisation (DINO)"
+    )
+    test_crop: float = _setting(
+        0.875, "fraction of an image's shorter side that evaluation sees (authors' code: 224/256)"
+    )
 
-    # These are section 8's, and are off by default.
-    position_start: Literal["noise", "waves"] = _setting("noise", "the position embedding's first values (ours: waves)")
-    stem: int = _setting(0, "3×3 convolutions in the place of the patch embedding, one or more a halving (ours)")
-    muon: float = _setting(0.0, "train the first transformer by Muon, at this multiple of AdamW's rate (ours)")
-    mirror_pooling: bool = _setting(False, "embed an image with its mirror image, except in training (ours)")
+    dino_weight: float = _setting(1.0, "weight of DINO's self-distillation loss (Eq. 1)")
+    class_weight: float = _setting(
+        1.0, "weight of the class surrogate loss; see also --surrogate-loss (α in Eq. 9 and 10)"
+    )
+    patch_weight: float = _setting(0.1, "weight of the patch surrogate loss; see also --surrogate-loss (β in Eq. 9)")
+    ce_weight: float = _setting(
+        0.0, "weight of a cross-entropy loss on the [cls] token (the baseline in Table 6 has 1)"
+    )
+    surrogate_loss: Literal["released", "paper"] = _setting(
+        "released",
+        "form of the surrogate losses: as the paper prints Eq. 5 and 7, or as released in the authors' code, which "
+        "reverses the KL divergence and multiplies the weights by 16 (30 in stage 2)",
+    )
+    surrogate_temperature: float = _setting(
+        1.0,
+        "softmax temperature of the head's output in the class surrogate loss, with --surrogate-loss released "
+        "(authors' code)",
+    )
+    surrogate_std: float = _setting(
+        1.0,
+        "standard deviation of the class surrogates' initial values; a large one makes them nearly one-hot "
+        "(authors' code)",
+    )
+    # The authors' code never averages the surrogates' gradients, so each of their 8 GPUs has its own copy, which an
+    # eighth of the images train. Our single copy would draw the classes together much sooner at their learning rate.
+    # This lower one matches eight copies in a simulation, and the weight decay keeps their product the same.
+    surrogate_lr: float = _setting(
+        0.6,
+        "learning rate of the surrogates, as a multiple of --lr (γ2 / γ1 in Eq. 3 and 4; matches the authors' code "
+        "on 8 GPUs)",
+    )
+    surrogate_decay: float = _setting(
+        1.67, "weight decay of the surrogates, as a multiple of --weight-decay (matches the authors' code on 8 GPUs)"
+    )
+
+    teacher_momentum: float = _setting(0.996, "initial momentum of the teacher's moving average; it rises to 1 (DINO)")
+    teacher_temperature: tuple[float, float] = _setting(
+        (0.04, 0.07), "softmax temperature of the teacher, at the start and from epoch 30 onwards (DINO)"
+    )
+    weight_decay: tuple[float, float] = _setting(
+        (0.04, 0.4), "AdamW's weight decay at the start and at the end of the schedule (DINO)"
+    )
+    epochs: float = _setting(400, "number of epochs in stage 1 (Table 5)")
+    warmup_epochs: float = _setting(
+        40, "epochs of learning rate warm-up in stage 1, up to half its length (authors' code)"
+    )
+    batch_size: int = _setting(128, "images per step in stage 1, over all processes (authors' code)")
+    lr: float = _setting(2e-3, "peak learning rate in stage 1 (authors' code)")
+
+    # These are our own additions (section 8), and are off by default.
+    position_start: Literal["noise", "waves"] = _setting(
+        "noise", "initial position embeddings: random noise, or sine-cosine waves (ours)"
+    )
+    stem: int = _setting(0, "embed the patches with this many 3×3 convolutions; 0 means ViT's linear embedding (ours)")
+    muon: float = _setting(
+        0.0,
+        "train the first transformer's matrices with the Muon optimiser, at this multiple of --lr; 0 means AdamW "
+        "(ours)",
+    )
+    mirror_pooling: bool = _setting(
+        False, "in evaluation, average the features of an image and of its mirror image (ours)"
+    )
 
     def view_size(self, scale: float = 1.0) -> int:
-        """The side of a view in pixels: `scale` of the image size, to the nearest whole patch."""
+        """The side of a view in pixels: `scale` times the image size, to the nearest whole patch."""
         return round(self.image_size * scale / self.patch) * self.patch
 
 
 @dataclass(frozen=True)
 class Settings(FirstSettings):
-    """Stage 2: the pooling, and the second and third transformers"""
+    """Training stage 2: the pooling, and the second and third transformers"""
 
-    pooling: Literal["spectral", "released", "grid"] = _setting("spectral", "Eq. 8, ours or released; or a grid")
-    solver: Literal["eigh", "filter"] = _setting("eigh", "exact eigenvectors (Algorithm 1), or a faster approximation")
+    pooling: Literal["spectral", "released", "grid"] = _setting(
+        "spectral",
+        "how tokens are merged between transformers: spectral clustering as in the paper (Eq. 8), or as released in"
+        " the authors' code; or fixed pairs on a grid",
+    )
+    solver: Literal["eigh", "filter"] = _setting(
+        "eigh",
+        "how spectral pooling gets its eigenvectors: eigh is exact (Algorithm 1), and filter is a faster approximation",
+    )
     seeding: Literal["farthest", "kmeans++"] = _setting(
-        "farthest", "each new centre is the farthest point (released), or drawn at random (Algorithm 1)"
+        "farthest",
+        "how spectral pooling's k-means picks each initial centre: the farthest point (authors' code), or at random"
+        " by k-means++ (Algorithm 1)",
     )
-    one_by_one: bool = _setting(False, "train the second transformer, then the third (Table 10)")
+    one_by_one: bool = _setting(False, "train the second transformer, and only then the third (Table 10)")
     stage2_start: Literal["model", "teacher"] = _setting(
-        "model", "stage 2 freezes stage 1's student (released), or its teacher if that validates at least as well"
+        "model",
+        "which of stage 1's networks becomes the frozen first transformer: model is the student (authors' code); "
+        "teacher is the teacher, unless the student does better on the validation classes",
     )
-    stage2_depth: int = _setting(12, "blocks of each later transformer (Table 4: ViT-S)")
-    stage2_epochs: float = _setting(2, "length of stage 2 (Table 5)")
-    stage2_schedule: float = _setting(50, "epochs of the schedules whose start it runs; 0: all (our guess)")
-    stage2_warmup_epochs: float = _setting(10, "of the learning rate; at most half the schedule (released)")
-    stage2_batch_size: int = _setting(240, "images a step, over all processes (released)")
-    stage2_lr: float = _setting(2e-4, "AdamW's peak learning rate (released)")
+    stage2_depth: int = _setting(12, "number of blocks in the second and in the third transformer (Table 4: ViT-S)")
+    stage2_epochs: float = _setting(2, "number of epochs in stage 2 (Table 5)")
+    stage2_schedule: float = _setting(
+        50,
+        "length in epochs of stage 2's cosine schedules, of which only the first --stage2-epochs are run; 0 means "
+        "--stage2-epochs (our guess)",
+    )
+    stage2_warmup_epochs: float = _setting(
+        10, "epochs of learning rate warm-up in stage 2, up to half its schedule (authors' code)"
+    )
+    stage2_batch_size: int = _setting(240, "images per step in stage 2, over all processes (authors' code)")
+    stage2_lr: float = _setting(2e-4, "peak learning rate in stage 2 (authors' code)")
 
     def __post_init__(self) -> None:
         """Refuse what cannot be trained, before any work is done."""
@@ -793,17 +868,21 @@ class Settings(FirstSettings):
         _require(self.width % self.heads == 0, "--width must be a multiple of --heads")
         _require(smallest_view >= 2 * self.patch, "views need 2 x 2 patches: raise --image-size or lower --patch")
         _require(self.drop_path < 1, "--drop-path must be below 1")
-        shares = self.colour, self.local_scale, self.test_crop, self.teacher_momentum
-        _require(max(shares) <= 1, "--colour, --local-scale, --test-crop and --teacher-momentum are at most 1")
+        fractions = self.colour, self.local_scale, self.test_crop, self.teacher_momentum
+        _require(max(fractions) <= 1, "--colour, --local-scale, --test-crop and --teacher-momentum cannot exceed 1")
         _require(min(self.teacher_temperature) > 0, "--teacher-temperature must be above 0")
         for low, high in (self.global_area, self.local_area):
-            _require(0 < low <= high <= 1, "--global-area and --local-area must rise within 0 to 1")
+            _require(
+                0 < low <= high <= 1, "--global-area and --local-area need two fractions, with 0 < first <= second <= 1"
+            )
         _require(
             self.dino_weight + self.class_weight + self.ce_weight > 0,
             "one of --dino-weight, --class-weight and --ce-weight must be above 0",
         )
         _require(self.pooling != "released" or self.solver == "eigh", "--pooling released needs --solver eigh")
-        _require(not self.stem or 2**self.stem % self.patch == 0, "--stem must be able to halve --patch down to 1")
+        _require(
+            not self.stem or 2**self.stem % self.patch == 0, "with --stem N, --patch must be a power of 2, up to 2^N"
+        )
 
 
 def _require(condition: bool, message: str) -> None:
@@ -812,13 +891,13 @@ def _require(condition: bool, message: str) -> None:
 
 
 # ---- 7. What `train.py` asks of a method -----------------------------------------------------------
-# None of these names is needed to use the classes above. `dcap.py` has the same, and section 8
-# has `make_model` and `PRESETS`.
+# None of these names is needed to use the classes above. `harness/methods.py` describes them
+# all. Two more, `make_model` and `PRESETS`, are in section 8.
 
 PHASES = ("stage1", "stage2")  # what --phase calls the first and the second
 TEST_TASKS = 10_000  # §4.2
 TEST_ALL_QUERIES = True  # §4.2: every other image of a class is a query
-CLASS_WEIGHTS = ()  # the surrogates are no part of the exported model
+CLASS_WEIGHTS = ()  # only the surrogates depend on the classes, and they are not part of the exported model
 
 
 def phase_names(settings: Settings, shots: tuple[int, ...]) -> list[str]:
@@ -865,8 +944,15 @@ def architecture(name: str, s: Settings) -> dict[str, Any]:
     grid = s.position_grid or s.view_size() // s.patch
     fixed = dict(patch=s.patch, width=s.width, depth=s.depth, heads=s.heads, position_grid=grid, stem=s.stem)
     if name != "stage1":
-        fixed["stage2_depth"] = s.stage2_depth
+        fixed.update(stage2_depth=s.stage2_depth, image_size=s.image_size)  # which fixes their numbers of tokens
     return fixed
+
+
+def inherited(name: str, s: Settings) -> dict[str, Any]:
+    """Further settings that `--init` takes from a checkpoint of the phase `name`, unless a flag changes them."""
+    if name == "stage1":
+        return dict(image_size=s.image_size)
+    return dict(pooling=s.pooling, solver=s.solver, seeding=s.seeding)
 
 
 def stage_count(name: str, settings: Settings) -> int:
@@ -875,8 +961,9 @@ def stage_count(name: str, settings: Settings) -> int:
 
 
 # ---- 8. Not in the paper: recipes for a CPU --------------------------------------------------------
-# The paper trains ViT-S/8 for days on 8 GPUs. Its losses and its pooling stay as they are here, and
-# a few things help a small transformer to learn in an hour.
+# The paper trains ViT-S/8 for days on 8 GPUs. These additions help a small transformer to learn on a CPU.
+# The presets below also change the losses' settings: their class surrogates are sharp, so close to one-hot
+# that Eq. 5 acts like cross-entropy.
 
 
 def make_model(name: str, settings: Settings, classes: int = 0) -> Cascade:
@@ -886,19 +973,20 @@ def make_model(name: str, settings: Settings, classes: int = 0) -> Cascade:
 
 
 class _MirroredCascade(Cascade):
-    """Facing says little of a class, so average it away: embed an image and its mirror image."""
+    """Averages the features of an image and its mirror image: which way an object faces says little of its class."""
 
     def stages(self, images: Tensor) -> Tensor:
         return (super().stages(images) + super().stages(images.flip(-1))) / 2
 
 
 def _make_vit(settings: FirstSettings, depth: int, stage: int) -> ViT:
-    """The paper's `ViT`, unless the settings ask for a stem or for waves."""
+    """The paper's `ViT`, unless the settings ask for a convolutional stem or for sine-cosine positions."""
     vit = ViT(settings, depth, stage)
     if stage == 1 and settings.stem:
         vit.patch_embed["proj"] = _make_stem(settings)
     if stage == 1 and settings.position_start == "waves":
-        vit.pos_embed.data[0, 1:] = _waves(math.isqrt(vit.pos_embed.shape[1] - 1), settings.width)
+        side = math.isqrt(vit.pos_embed.shape[1] - 1)
+        vit.pos_embed.data[0, 1:] = _sine_cosine_positions(side, settings.width)
     return vit
 
 
@@ -918,11 +1006,12 @@ def _make_stem(s: FirstSettings) -> nn.Module:
     return stem.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # the fastest layout
 
 
-def _waves(side: int, width: int) -> Tensor:
-    """Sines and cosines of each patch's row and column, (side², width): near patches start alike."""
+def _sine_cosine_positions(side: int, width: int) -> Tensor:
+    """Sine-cosine position embeddings for a square grid, (side², width). Nearby patches get similar ones."""
     count = math.ceil(width / 4)
-    # The fastest wave turns a quarter a patch, and the slowest about a quarter over the whole side.
-    angles = torch.arange(side)[:, None] * math.pi / 2 * side ** -(torch.arange(count) / count)
+    # The highest frequency turns by 90° from one patch to the next, and the lowest by about 90° over the whole side.
+    frequencies = side ** -(torch.arange(count) / count)
+    angles = torch.arange(side)[:, None] * math.pi / 2 * frequencies
     line = torch.cat([angles.sin(), angles.cos()], dim=1) / 2  # (side, width / 2)
     of_row = line.repeat_interleave(side, dim=0)
     of_column = line.repeat(side, 1)
@@ -937,9 +1026,9 @@ def _make_adamw(groups: list[dict[str, Any]], student: Cascade) -> torch.optim.A
 
 
 class _Muon(torch.optim.AdamW):
-    """AdamW, but the first transformer's matrices and kernels take orthogonal steps (Jordan et al., 2024).
+    """Muon (Jordan et al., 2024): AdamW, but the first transformer's matrices and kernels take orthogonalised steps.
 
-    A few directions dominate a matrix's gradient, and they limit the rate. With all of a step's
+    A few directions dominate a matrix's gradient, and they limit the learning rate. With all of a step's
     singular values near 1, the rare directions learn as fast.
     """
 
@@ -950,7 +1039,8 @@ class _Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        rate, decay = self.multiple * self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
+        lr = self.multiple * self.param_groups[0]["lr"]
+        decay = self.param_groups[0]["weight_decay"]
         for weight in self.matrices:
             if weight.grad is None:  # it is frozen
                 continue
@@ -958,10 +1048,10 @@ class _Muon(torch.optim.AdamW):
                 self.state[weight] = dict(step=torch.zeros(()), velocity=torch.zeros_like(weight))
             velocity = self.state[weight]["velocity"].mul_(0.9).add_(weight.grad)
             direction = (weight.grad + 0.9 * velocity).flatten(1)  # Nesterov's momentum
-            tallness = max(len(direction) / direction.shape[1], 1)  # a tall matrix has shorter rows
-            weight *= 1 - rate * decay
-            weight -= rate * math.sqrt(tallness) * _orthogonalise(direction).view_as(weight)
-            weight.grad = None  # so AdamW passes over it
+            aspect_ratio = max(len(direction) / direction.shape[1], 1)  # a tall orthogonal matrix has short rows
+            weight *= 1 - lr * decay
+            weight -= lr * math.sqrt(aspect_ratio) * _orthogonalise(direction).view_as(weight)
+            weight.grad = None  # so that AdamW skips it
         super().step()
 
 
@@ -976,7 +1066,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return x
 
 
-# Chosen on CIFAR-FS's validation classes. With minutes to spend, labels must teach fast.
+# For minutes on a laptop, so the labels must teach fast. Chosen on CIFAR-FS's validation classes.
 SMALL = dict(
     # A tiny transformer, with a linear head.
     image_size=32,
@@ -995,7 +1085,7 @@ SMALL = dict(
     global_area=(0.6, 1.0),
     colour=0.25,
     test_crop=1.0,
-    # Surrogates that are sharp, heavy and slow: at the weights' own rate they drift together.
+    # Sharp surrogates with a high weight. Their learning rate is low, or all classes' would become alike.
     class_weight=2.0,
     surrogate_temperature=0.1,
     surrogate_std=20.0,
@@ -1037,6 +1127,6 @@ TUNED = dict(
     stage2_lr=3e-4,
 )
 
-PRESETS = {"paper": {}, "small": SMALL, "tuned": TUNED}  # what each changes of the defaults
-DEMO = dict(epochs=6)  # and what `small` changes again on the demo set
-ONE_VIEW = dict(mirror_pooling=False)  # what makes a model embed an image as it is, and only so
+PRESETS = {"paper": {}, "small": SMALL, "tuned": TUNED}  # each lists what differs from the defaults
+DEMO = dict(epochs=6)  # what differs from `small` on the demo set
+ONE_VIEW = dict(mirror_pooling=False)  # with these, a model embeds only the image itself

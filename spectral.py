@@ -2,12 +2,12 @@
 
 A vision transformer cuts an image into square patches, whatever the image shows. This pooling
 merges neighbouring patches that attend to each other, so that the next transformer sees regions of
-the image. It treats the tokens as a graph, and cuts that graph where its ties are weakest.
+the image. It treats the tokens as a graph, and cuts that graph where its edges are weakest.
 
     attention logits (N, N) ──┐
-    who is a neighbour (N, N) ┴─> ties (N, N) ─> eigenvectors (N, k) ─> k-means ─> labels (N,)
-                                                                                     │
-    tokens (N, D) ───────────────────────────> the mean of each cluster (k, D) <─────┘
+    adjacency (N, N) ─────────┴─> edge weights (N, N) ─> eigenvectors (N, k) ─> k-means ─> labels (N,)
+                                                                                             │
+    tokens (N, D) ───────────────────────────────────> the mean of each cluster (k, D) <─────┘
 
 `algorithm_1` is the whole method for one image. Read it first. The rest of the file computes the
 same for a batch, much faster, as `spectral_pool`. It needs only torch and NumPy.
@@ -42,7 +42,7 @@ class Refusal(ValueError):
 
 
 def check_shapes(**tensors: Tensor) -> None:
-    """Refuse what would otherwise broadcast. In `check_shapes(BN=x, BND=y)`, each letter is one size."""
+    """Refuse shapes that would otherwise broadcast. `check_shapes(BN=x, BND=y)` wants x (B, N) and y (B, N, D)."""
     sizes: dict[str, int] = {}
     for letters, tensor in tensors.items():
         agree = [sizes.setdefault(letter, size) == size for letter, size in zip(letters, tensor.shape, strict=False)]
@@ -70,27 +70,27 @@ def algorithm_1(
     check_shapes(ND=tokens, NN=logits)
     check_shapes(ND=tokens, NN=adjacency)
 
-    # Eq. 8. Two tokens are tied only if they are neighbours, which keeps a cluster in one piece,
-    # and then as strongly as they attend to each other. We take logits: attention's probabilities
+    # Eq. 8. An edge joins two tokens only if they are neighbours, which keeps a cluster in one piece.
+    # Its weight is how strongly they attend to each other. We take logits: attention's probabilities
     # are of the order of 1/N, and a second softmax would turn them all into the same weight.
     mutual = logits + logits.T
-    ties = mutual.masked_fill(~adjacency, -math.inf).softmax(dim=1)
-    ties = (ties + ties.T) / 2  # a softmax of rows is not symmetric, and a graph's ties must be
+    edge_weights = mutual.masked_fill(~adjacency, -math.inf).softmax(dim=1)
+    edge_weights = (edge_weights + edge_weights.T) / 2  # a softmax of rows is not symmetric, and edge weights must be
 
-    # Line 1. The normalised Laplacian: L = I less the ties, each divided by the root of both its
-    # ends' totals. For a vector x with a number for each token, xᵀ L x adds up the squared changes
-    # of x (scaled likewise) across all ties. So it is small if x changes little across strong ones.
-    scale = ties.sum(dim=1).rsqrt()
-    laplacian = torch.eye(len(ties)).to(ties) - scale[:, None] * ties * scale
+    # Line 1. The normalised Laplacian: L = I - D^(-1/2) S D^(-1/2), for the edge weights S and their row
+    # sums D, the degrees. For a vector x with a number for each token, xᵀ L x adds up the squared changes
+    # of x (scaled likewise) across all edges. So it is small if x changes little across strong ones.
+    scale = edge_weights.sum(dim=1).rsqrt()
+    laplacian = torch.eye(len(edge_weights)).to(edge_weights) - scale[:, None] * edge_weights * scale
 
     # Line 2. An eigenvector's xᵀ L x is its eigenvalue. So the first ones are the smoothest: nearly
-    # constant within a well-tied group of tokens, they change only between groups.
+    # constant within a strongly connected group of tokens, they change only between groups.
     eigenvectors = torch.linalg.eigh(laplacian).eigenvectors  # columns, by rising eigenvalue
 
     # Line 3. Keep the first k.
     u = eigenvectors[:, :k]  # (N, k)
 
-    # Line 4. Row i of U is token i's place in a new space, where tied tokens lie close together.
+    # Line 4. Row i of U is token i's place in a new space, where strongly connected tokens lie close together.
     points = u.contiguous()
 
     # Line 5. There, a plain clustering finds the groups.
@@ -184,23 +184,23 @@ def spectral_pool(
     # Which tokens merge is a discrete choice. It has no gradient, and half precision would blur it.
     with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
         logits = _at_least_float32(logits)
-        near, real = neighbour_table(adjacency.bool().reshape(-1, n, n))
-        near = near.expand(batch, -1, -1)  # (B, N, M): each token's neighbours
-        real = real.expand(batch, -1, -1)  # (B, N, M): false where that list is only padded
-        if not logits.gather(2, near).where(real, 0).isfinite().all():
+        neighbours, is_edge = neighbour_table(adjacency.bool().reshape(-1, n, n))
+        neighbours = neighbours.expand(batch, -1, -1)  # (B, N, M): each token's neighbours
+        is_edge = is_edge.expand(batch, -1, -1)  # (B, N, M): false where that list is only padded
+        if not logits.gather(2, neighbours).where(is_edge, 0).isfinite().all():
             raise Refusal("an attention logit between neighbouring tokens is not finite")
 
         # Eq. 8 and lines 1 to 4 give U Uᵀ, the inner products between the tokens' new places.
         if released:
-            projector = released_projector(logits, near, real, k)
+            projector = released_projector(logits, neighbours, is_edge, k)
         elif solver == "eigh":
-            projector = eigh_projector(affinity(logits, near, real), near, k)
+            projector = eigh_projector(affinity(logits, neighbours, is_edge), neighbours, k)
         else:
-            projector = filter_projector(affinity(logits, near, real), near, k)
+            projector = filter_projector(affinity(logits, neighbours, is_edge), neighbours, k)
 
         # A token with no neighbour moves far out along an axis of its own, and so stays alone.
         diagonal = projector.diagonal(dim1=1, dim2=2)  # a view: changing it changes the projector
-        isolated = ~real[..., 0]
+        isolated = ~is_edge[..., 0]
         diagonal += isolated * 8 * diagonal.amax(dim=1, keepdim=True)
 
         # |a - b|² = |a|² + |b|² - 2 a·b. In place, since these are the largest tensors here.
@@ -221,8 +221,8 @@ def spectral_pool(
             labels = _in_reading_order(labels, k)
 
         # For the next pooling: two clusters are neighbours if any of their members are.
-        pairs = k * labels[..., None] + at_neighbours(labels, near)  # places in a flat k × k table
-        joined = real.new_zeros(batch, k * k).scatter_(1, pairs.flatten(1), True).view(batch, k, k)
+        pairs = k * labels[..., None] + at_neighbours(labels, neighbours)  # places in a flat k × k table
+        joined = is_edge.new_zeros(batch, k * k).scatter_(1, pairs.flatten(1), True).view(batch, k, k)
         joined.diagonal(dim1=1, dim2=2).fill_(False)
 
     # Line 6. The paper copies a cluster's gradient to each member; this has the mean's true gradient.
@@ -273,84 +273,84 @@ def neighbour_table(adjacency: Tensor) -> tuple[Tensor, Tensor]:
     # A token with d neighbours fills the first d places of its row.
     degree = token.bincount(minlength=batch * n).view(batch, n, 1)
     places = torch.arange(max(int(degree.max()), 1), device=edges.device)
-    real = places < degree
-    itself = torch.arange(n, device=edges.device)[:, None].expand_as(real)
-    return itself.masked_scatter(real, neighbour), real
+    is_edge = places < degree
+    itself = torch.arange(n, device=edges.device)[:, None].expand_as(is_edge)
+    return itself.masked_scatter(is_edge, neighbour), is_edge
 
 
-def at_neighbours(values: Tensor, near: Tensor) -> Tensor:
+def at_neighbours(values: Tensor, neighbours: Tensor) -> Tensor:
     """Look up a value for each token, (B, N), at each token's neighbours, (B, N, M)."""
-    return values.gather(1, near.flatten(1)).view_as(near)
+    return values.gather(1, neighbours.flatten(1)).view_as(neighbours)
 
 
-def to_dense(values: Tensor, near: Tensor) -> Tensor:
+def to_dense(values: Tensor, neighbours: Tensor) -> Tensor:
     """Values on the edges, (B, N, M), as matrices (B, N, N) with 0 elsewhere."""
-    batch, n, _ = near.shape
-    return values.new_zeros(batch, n, n).scatter_add_(2, near, values)
+    batch, n, _ = neighbours.shape
+    return values.new_zeros(batch, n, n).scatter_add_(2, neighbours, values)
 
 
-def affinity(logits: Tensor, near: Tensor, real: Tensor) -> Tensor:
-    """Eq. 8 and line 1 on the graph's edges, (B, N, M): the normalised ties W = I - L.
+def affinity(logits: Tensor, neighbours: Tensor, is_edge: Tensor) -> Tensor:
+    """Eq. 8 and line 1 on the graph's edges, (B, N, M): the normalised edge weights W = I - L.
 
     The Laplacian's first eigenvectors are this matrix's last.
     """
     # Other models mask a logit with the lowest float. Two of those would overflow, and one would
     # swallow whatever is added to it. -10⁵ masks as well.
-    outgoing = logits.gather(2, near).clamp(-1e5, 1e5)
-    incoming = logits.mT.gather(2, near).clamp(-1e5, 1e5)
-    mutual = (outgoing + incoming).where(real, 0)
+    outgoing = logits.gather(2, neighbours).clamp(-1e5, 1e5)
+    incoming = logits.mT.gather(2, neighbours).clamp(-1e5, 1e5)
+    mutual = (outgoing + incoming).where(is_edge, 0)
 
     # Padding gets no weight. An isolated token keeps one edge, to itself, so that it has a softmax.
-    counts = real.clone()
-    counts[..., 0] = True
-    mutual = mutual.where(counts, -math.inf)
+    has_weight = is_edge.clone()
+    has_weight[..., 0] = True
+    mutual = mutual.where(has_weight, -math.inf)
 
     # The softmax of each row, averaged with its transpose: the same score over the other end's total.
     log_total = mutual.logsumexp(dim=2)
     from_here = (mutual - log_total[..., None]).exp()
-    from_there = (mutual - at_neighbours(log_total, near)).exp()
-    ties = (from_here + from_there) / 2
+    from_there = (mutual - at_neighbours(log_total, neighbours)).exp()
+    edge_weights = (from_here + from_there) / 2
 
-    scale = ties.sum(dim=2).rsqrt()
-    return scale[..., None] * ties * at_neighbours(scale, near)
+    scale = edge_weights.sum(dim=2).rsqrt()
+    return scale[..., None] * edge_weights * at_neighbours(scale, neighbours)
 
 
 # ---- 4. The eigenvectors ---------------------------------------------------------------------------
 # Each function here returns the projector U Uᵀ, (B, N, N): the inner products between the rows of U.
 
 
-def eigh_projector(weights: Tensor, near: Tensor, k: int) -> Tensor:
+def eigh_projector(weights: Tensor, neighbours: Tensor, k: int) -> Tensor:
     """Lines 2 to 4, exactly. `weights` are `affinity`'s."""
-    eigenvectors = torch.linalg.eigh(to_dense(weights, near)).eigenvectors  # by rising eigenvalue
+    eigenvectors = torch.linalg.eigh(to_dense(weights, neighbours)).eigenvectors  # by rising eigenvalue
     u = eigenvectors[..., -k:]
     return u @ u.mT
 
 
-def released_projector(logits: Tensor, near: Tensor, real: Tensor, k: int) -> Tensor:
-    """Eq. 8 and lines 1 to 4 as the authors' released code reads them, on head-summed logits."""
+def released_projector(logits: Tensor, neighbours: Tensor, is_edge: Tensor, k: int) -> Tensor:
+    """Eq. 8 and lines 1 to 4 as the authors' code computes them, on head-summed logits."""
     # Logits off the graph become 0, not -∞, so each non-neighbour still weighs exp(0).
-    masked = to_dense(logits.gather(2, near).where(real, 0), near)
-    ties = masked.softmax(dim=2)
-    ties = (ties + ties.mT) / 2
-    ties.diagonal(dim1=1, dim2=2).zero_()  # only now, so a token's tie to itself still took a share of the softmax
-    scale = ties.sum(dim=2, keepdim=True).rsqrt()
-    eigenvectors = torch.linalg.eigh(scale * ties * scale.mT).eigenvectors
+    masked = to_dense(logits.gather(2, neighbours).where(is_edge, 0), neighbours)
+    edge_weights = masked.softmax(dim=2)
+    edge_weights = (edge_weights + edge_weights.mT) / 2
+    edge_weights.diagonal(dim1=1, dim2=2).zero_()  # after the softmax, in which self-loops took part
+    scale = edge_weights.sum(dim=2, keepdim=True).rsqrt()
+    eigenvectors = torch.linalg.eigh(scale * edge_weights * scale.mT).eigenvectors
     u = scale * eigenvectors[..., -k:]  # it also divides each row by √degree
     return u @ u.mT
 
 
-def filter_projector(weights: Tensor, near: Tensor, k: int) -> Tensor:
+def filter_projector(weights: Tensor, neighbours: Tensor, k: int) -> Tensor:
     """Lines 2 to 4, approximately, with no eigendecomposition.
 
     A function of a matrix keeps its eigenvectors and acts on its eigenvalues. So U Uᵀ is f(W), for
     the step f that is 1 on W's k largest eigenvalues and 0 on the rest. A polynomial can stand in
     for the step, and needs only products with the sparse W.
     """
-    batch, n, _ = near.shape
+    batch, n, _ = neighbours.shape
     polynomials = torch.from_numpy(step_polynomials()).to(weights)  # (places of the step, degree + 1)
     degree = polynomials.shape[1] - 1
-    first_rows = n * torch.arange(batch, device=near.device)  # of each image, with all in one table
-    rows = (near + first_rows[:, None, None]).flatten(0, 1)
+    first_rows = n * torch.arange(batch, device=neighbours.device)  # of each image, with all in one table
+    rows = (neighbours + first_rows[:, None, None]).flatten(0, 1)
 
     def times_w(x: Tensor) -> Tensor:
         # Each row of W x is a weighted sum of a few rows of x, which is what an embedding bag is.
@@ -368,7 +368,7 @@ def filter_projector(weights: Tensor, near: Tensor, k: int) -> Tensor:
     coefficients = polynomials[(counts - k).abs().argmin(dim=1)]  # (B, degree + 1)
 
     # Horner's rule: f(W) = c₀ I + W (c₁ I + W (c₂ I + ...)), from the inside out.
-    projector = to_dense(coefficients[:, degree, None, None] * weights, near)
+    projector = to_dense(coefficients[:, degree, None, None] * weights, neighbours)
     for power in reversed(range(degree)):
         projector.diagonal(dim1=1, dim2=2).add_(coefficients[:, power, None])
         if power > 0:
@@ -403,7 +403,7 @@ def seed_centres(
 
     Squared distances (B, N, N) and the first centres (B,) give k different points, (B, k).
     """
-    # A centre is at -∞ from itself, so it is never taken twice, even if all other points are its twins.
+    # A centre is at -∞ from itself, so it is never taken twice, even if all other points coincide with it.
     distances = distances.clone()
     distances.diagonal(dim1=1, dim2=2).fill_(-math.inf)
     images = torch.arange(len(distances), device=first.device)
@@ -414,7 +414,7 @@ def seed_centres(
     for _ in range(k - 1):
         nearest.clamp_(max=distances[images, centres[-1]])
         if power == math.inf:
-            centres.append(nearest.max(dim=1).indices)  # ties go to the lowest index
+            centres.append(nearest.max(dim=1).indices)  # of equal ones, the first
         else:
             log_odds = nearest.clamp(min=1e-30).log() * power / 2
             odds = log_odds.where(nearest > -math.inf, -math.inf).softmax(dim=1)
@@ -432,9 +432,8 @@ def kmeans(distances: Tensor, centres: Tensor, steps: int = 30) -> Tensor:
 
     to_centres = F.embedding(centres + first_rows[:, None], distances.flatten(0, 1))  # (B, k, N)
     labels = to_centres.min(dim=1).indices
-    labels.scatter_(
-        1, centres, torch.arange(k, device=centres.device).expand(batch, k)
-    )  # a centre that has a twin still keeps itself
+    cluster_numbers = torch.arange(k, device=centres.device).expand(batch, k)
+    labels.scatter_(1, centres, cluster_numbers)  # a centre stays in its own cluster, even if another coincides with it
 
     for _ in range(steps):
         # |x - mean of C|² is x's mean squared distance to C's members, less half of their mean
@@ -455,9 +454,9 @@ def kmeans(distances: Tensor, centres: Tensor, steps: int = 30) -> Tensor:
 
 def _in_reading_order(labels: Tensor, k: int) -> Tensor:
     """Labels (B, N) again, with the clusters numbered by their first members."""
-    first_member = (
-        (labels[:, None] == torch.arange(k, device=labels.device)[:, None]).byte().argmax(dim=2)
-    )  # (B, k); of equal values, argmax takes the first
+    cluster_numbers = torch.arange(k, device=labels.device)
+    is_member = labels[:, None] == cluster_numbers[:, None]  # (B, k, N)
+    first_member = is_member.byte().argmax(dim=2)  # (B, k); of equal values, argmax takes the first
     new_number = first_member.argsort(dim=1).argsort(dim=1)  # each cluster's rank
     return new_number.gather(1, labels)
 
@@ -476,6 +475,6 @@ def cluster_means(rows: Tensor, labels: Tensor, k: int) -> Tensor:
     starts = sizes.cumsum(0) - sizes
 
     # An embedding bag then sums each run of rows, without a (k, N) matrix of memberships.
-    shares = 1 / sizes[cluster].to(rows.dtype)
-    means = F.embedding_bag(order, rows.flatten(0, 1), starts, mode="sum", per_sample_weights=shares)
+    fractions = 1 / sizes[cluster].to(rows.dtype)
+    means = F.embedding_bag(order, rows.flatten(0, 1), starts, mode="sum", per_sample_weights=fractions)
     return means.view(len(rows), k, -1)

@@ -1,25 +1,35 @@
-"""What any training script needs, and nobody has to read to learn a method.
+"""What any training script needs. Nobody has to read it to learn a method.
 
-    cli.py          every flag; refusals as one line
-    planning.py     from flags, data and what a folder holds to one settled `Run`
-    runs.py         what is stored: checkpoints and their migrations, the log, the lock
-    results.py      what a result records, and how it is printed
-    processes.py    the device, ranks, signals, loader workers
+    methods.py       what the training loop asks of a method and of a phase; the list of methods
+    cli.py           the flags of `train.py` and `evaluate.py`; errors as one line
+    settings.py      the settings that all methods share
+    planning.py      from flags, data and a folder to a `Run`
+    phases.py        the batches that a phase gets, and the weights that it starts from
+    recorder.py      what a phase writes as it trains
+    runs.py          a run, and its folder: its files, its log and its lock
+    checkpoints.py   what a checkpoint holds, its migrations, and the model that it rebuilds
+    provenance.py    which data a model has seen, and what that means for a split
+    benchmarks.py    how runs are scored, and which of them may be averaged
+    examples.py      the labelled examples that a classifier keeps
+    results.py       what a result holds, and how it is printed
+    files.py         reading and writing files safely
+    processes.py     the device, the processes of torchrun, signals and loader workers
 
 Nothing here imports `train.py` or `evaluate.py`.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or __name__ == "harness":  # beside loose files
     import data
     import dcap
     import hct
+    import readers
     import spectral
 else:  # inside a package
-    from .. import data, dcap, hct, spectral
+    from .. import data, dcap, hct, readers, spectral
 
-Record = dict[str, Any]  # a checkpoint, or a row of results: plain data and tensors, by name
-Refusal = data.Refusal
+Refusal = readers.Refusal
+say = readers.say
 
-__all__ = ["Record", "Refusal", "data", "dcap", "hct", "spectral"]
+__all__ = ["Refusal", "data", "dcap", "hct", "readers", "say", "spectral"]

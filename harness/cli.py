@@ -1,4 +1,4 @@
-"""Every flag of `train.py` and `evaluate.py`, and refusals as one line. A method's flags are its settings."""
+"""Every flag of `train.py` and `evaluate.py`, and errors as one line. A method's flags come from its settings."""
 
 import argparse
 import contextlib
@@ -10,21 +10,25 @@ import re
 import sys
 import typing
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from . import Record, Refusal, data, dcap, processes, runs, spectral
+from . import Refusal, data, dcap, processes, readers, say, spectral
+from .methods import METHODS, Values
+from .settings import Machine, RunSettings
 
 
 class Parser(argparse.ArgumentParser):
     """An argument parser that refuses in one line, and never guesses at a misspelt flag."""
 
     def __init__(self, doc: str | None, usage: str | None = None) -> None:
-        summary = "\n\n".join(str(doc).split("\n\n")[:2])  # of a script's docstring
-        super().__init__(None, usage, summary, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+        summary = "\n\n".join(str(doc).split("\n\n")[:2])  # the first two paragraphs of a script's docstring
+        super().__init__(
+            usage=usage, description=summary, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
 
     def error(self, message: str) -> NoReturn:
         """Leave out argparse's page of usage."""
@@ -33,19 +37,21 @@ class Parser(argparse.ArgumentParser):
 
 @contextlib.contextmanager
 def command() -> Iterator[None]:
-    """Around a command's work: only rank 0 speaks, and a refusal is one line and a non-zero exit.
+    """Wrap a command's work, so that only rank 0 prints, and a refusal is one line and a non-zero exit status.
 
     Any other error is a bug, and keeps its traceback.
     """
-    warnings.filterwarnings("ignore", module="PIL")  # odd metadata; and large images are refused by name
+    warnings.filterwarnings("ignore", module="PIL")  # it warns of odd metadata, and of sizes that we check ourselves
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not stop the table
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        mute = io.StringIO() if int(os.getenv("RANK", 0)) else None
-        with contextlib.redirect_stdout(mute or sys.stdout), contextlib.redirect_stderr(mute or sys.stderr):
+        with contextlib.ExitStack() as stack:
+            if int(os.getenv("RANK", 0)) > 0:
+                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+                stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
             yield
-    except (Refusal, dcap.Refusal, spectral.Refusal, OSError) as error:  # each file that stands alone has its own
-        sys.exit(data.printable(f"error: {error}"))
+    except (Refusal, dcap.Refusal, spectral.Refusal, OSError) as error:  # files that can be copied alone have their own
+        sys.exit(readers.printable(f"error: {error}"))
     except (RuntimeError, MemoryError) as error:
         if re.search("shared memory|shm|No space left|unable to (write|resize|mmap)", repr(error)):
             sys.exit(
@@ -55,14 +61,17 @@ def command() -> Iterator[None]:
             sys.exit("error: out of memory: lower --batch-size or, to train with the same batch, raise --accumulate")
         raise
     except KeyboardInterrupt:
-        data.say("interrupted")
+        say("interrupted")
         sys.exit(130)
     if processes.ranks()[1] > 1:
         dist.destroy_process_group()
 
 
+# ---- Flags and their values ------------------------------------------------------------------------
+
+
 def at_least(least: int, kind: Any = int, word: str | None = None) -> Callable[[str], Any]:
-    """An argparse type for finite numbers from `least` upwards, or else one `word`."""
+    """An argparse type that takes a finite number of this `kind` from `least` upwards, or else one `word`."""
 
     def parse(text: str) -> Any:
         with contextlib.suppress(ValueError):
@@ -70,7 +79,8 @@ def at_least(least: int, kind: Any = int, word: str | None = None) -> Callable[[
                 return kind(text)
         if text == word:
             return word
-        raise argparse.ArgumentTypeError(f"{text!r} is no {kind.__name__} from {least} to 2^32")
+        number = "whole number" if kind is int else "number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {number} from {least} to 2^32")
 
     return parse
 
@@ -80,116 +90,232 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().resolve())
 
 
+def _data_source(text: str) -> str:
+    return text if text in data.NAMED else _absolute(text)
+
+
+def given_flags(args: argparse.Namespace) -> Values:
+    """The flags that were given, by their settings' names. Lists become tuples, as settings hold them."""
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+
+
 def flag(name: str) -> str:
     """A setting's name on the command line."""
     return "--" + name.replace("_", "-")
 
 
-def as_flags(values: Record) -> str:
+def as_flags(values: Values) -> str:
     """Settings as they would be typed."""
-    return " ".join(
-        flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)} {_show(value)}"
-        for name, value in values.items()
-    )
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            words.append(f"{flag(name)} {_show(value)}")
+    return " ".join(words)
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
-def _add_settings(group: Any, settings: type, presets: Record, leading: Any = None) -> None:
-    """A flag for each field that a dataclass declares. The few that most runs need go to the group `leading`."""
-    kinds = typing.get_type_hints(settings)
-    for field in dataclasses.fields(settings):
-        name, kind = field.name, kinds[field.name]
-        inner = typing.get_args(kind)
-        options: Record = dict(type=at_least(0, kind), metavar="V")
-        if name not in inspect.get_annotations(settings):  # it is inherited
-            continue
-        if kind is bool:
-            options = dict(action=argparse.BooleanOptionalAction)
-        elif typing.get_origin(kind) is typing.Literal:
-            options = dict(choices=inner)
-        elif inner:  # a tuple
-            options.update(type=at_least(0, inner[0]), nargs="+" if ... in inner else len(inner))
-
-        values = [f"{preset}: {_show(changes[name])}" for preset, changes in presets.items() if name in changes]
-        values.insert(0, f"default: {_show(field.default)}")
-        place = leading if name in "report image_size epochs batch_size lr".split() else group
-        place.add_argument(flag(name), help=f"{field.metadata.get('help', '')} [{'; '.join(values)}]", **options)
-
-
-def _add_machine(parser: Parser) -> None:
-    add = parser.add_argument_group("The machine").add_argument
-    add("--device", help="cpu, cuda, or cuda:N for the cards from N upwards (default: cuda if there is one)")
-    add("--workers", type=at_least(0), help="loaders a process (default: 0 on a CPU, up to 12 on a GPU)")
-    add("--data-dir", type=_absolute, help=f"keeps cifar-fs and fc100 (default: {data.DATA_DIR})")
-
-
-def train_parser(doc: str | None, name: str | None) -> Parser:
-    """The flags of `train.py`, with those of the method `name`. Settings that are not given parse as None."""
-    parser = Parser(doc, "%(prog)s [{dcap,hct}] [flags]    (the method comes first; with none, both run)")
-    parser.set_defaults(method=name)
-    common = parser.add_argument_group("Most runs need only these")
-    add = common.add_argument
-    add(
-        "--data",
-        type=lambda text: text if text in data.NAMED else _absolute(text),
-        help="demo, cifar-fs, fc100 or a path (default: demo)",
+def _add_device_flags(group: Any) -> None:
+    group.add_argument(
+        "--device",
+        help="cpu or cuda; with cuda:N, processes take the GPUs from number N upwards (default: cuda if there is one)",
     )
-    add("--preset", choices=("paper", "small", "tuned"), help="small suits a laptop (default: paper; small on demo)")
-    add("--out", type=Path, help="the run's folder (default: runs/METHOD-DATA-PRESET)")
-    kinds, presets = [runs.Machine, runs.RunSettings], {}
-    if name:
-        method = runs.METHODS[name]
-        kinds, presets = [*kinds, method.FirstSettings, method.Settings], method.PRESETS
-        add("--phase", choices=method.PHASES, help="train it alone, set by --epochs, --batch-size, --lr (default: all)")
-        meaning = f"build on that run's first phase or, with --phase {method.PHASES[0]}, train it on (default: none)"
-        add("--init", type=_absolute, help=meaning)
-    _add_machine(parser)
-    for kind in kinds:
-        _add_settings(parser.add_argument_group(kind.__doc__), kind, presets, common)
+    group.add_argument(
+        "--workers",
+        type=at_least(0),
+        metavar="N",
+        help="number of workers that load images for each process (default: 0 on a CPU, up to 12 on a GPU)",
+    )
+
+
+_DATA_DIR_HELP = f"folder that CIFAR-100 is downloaded to, for cifar-fs and fc100 (default: {data.DATA_DIR})"
+
+# ---- train.py --------------------------------------------------------------------------------------
+
+_LEADING_SETTINGS = ("report", "image_size", "epochs", "batch_size", "lr")  # --help shows these first
+
+
+def train_parser(doc: str | None, method_name: str | None) -> Parser:
+    """The flags of `train.py`, with those of one method if it is named. A flag that is not given parses as None."""
+    parser = Parser(doc, "%(prog)s [{dcap,hct}] [flags]    (the method comes first; with none, both are trained)")
+    parser.set_defaults(method=method_name)
+    leading = parser.add_argument_group("Most runs need only these")
+    add = leading.add_argument
+    add("--data", type=_data_source, help="the data set: demo, cifar-fs, fc100 or a folder (default: demo)")
+    add(
+        "--preset",
+        choices=("paper", "small", "tuned"),
+        help="a set of settings: the paper's; small ones, for minutes on a laptop; or our own recipe, for hours on a "
+        "CPU. Brackets below show each preset's value (default: small on the demo set, otherwise paper)",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="FOLDER",
+        help="folder for the checkpoints and the log; a run in it is resumed (default: runs/METHOD-DATA-PRESET)",
+    )
+
+    dataclasses_of_settings: list[type] = [Machine, RunSettings]
+    presets: Mapping[str, Mapping[str, object]] = {}
+    if method_name:
+        method = METHODS[method_name]
+        first, second = method.PHASES
+        dataclasses_of_settings += [method.FirstSettings, method.Settings]
+        presets = method.PRESETS
+        add(
+            "--phase",
+            choices=method.PHASES,
+            help="train only this phase; --epochs, --batch-size and --lr then apply to it (default: both phases)",
+        )
+        add(
+            "--init",
+            type=_absolute,
+            metavar="RUN",
+            help=f"start from the weights in this checkpoint file, or from the {first} weights in this run folder. "
+            f"Training then begins at {second}, unless you give --phase {first}"
+            + (" or the data has other classes" if method.CLASS_WEIGHTS else "")
+            + " (default: random weights)",
+        )
+
+    machine = parser.add_argument_group("The machine")
+    _add_device_flags(machine)
+    machine.add_argument("--data-dir", type=_absolute, metavar="FOLDER", help=_DATA_DIR_HELP)
+    for settings in dataclasses_of_settings:
+        _add_settings(settings, presets, parser.add_argument_group(settings.__doc__), leading)
     return parser
+
+
+def _add_settings(settings: type, presets: Mapping[str, Mapping[str, object]], group: Any, leading: Any) -> None:
+    """Add a flag for each field that the dataclass `settings` declares itself, and does not inherit."""
+    types = typing.get_type_hints(settings)
+    for field in dataclasses.fields(settings):
+        name = field.name
+        if name not in inspect.get_annotations(settings):
+            continue
+        values = [f"default: {_show(field.default)}"]
+        values += [f"{preset}: {_show(changes[name])}" for preset, changes in presets.items() if name in changes]
+        help_text = f"{field.metadata.get('help', '')} [{'; '.join(values)}]"
+        its_group = leading if name in _LEADING_SETTINGS else group
+        its_group.add_argument(flag(name), help=help_text, **_argparse_options(types[name]))
+
+
+def _argparse_options(kind: Any) -> Values:
+    """How argparse reads a setting of the type `kind`."""
+    arguments = typing.get_args(kind)
+    if kind is bool:
+        return dict(action=argparse.BooleanOptionalAction)
+    if kind is str:
+        return dict(metavar="NAME")
+    if typing.get_origin(kind) is typing.Literal:
+        return dict(choices=arguments)
+    if typing.get_origin(kind) is tuple:
+        count = "+" if ... in arguments else len(arguments)
+        return dict(_argparse_options(arguments[0]), nargs=count)
+    return dict(type=at_least(0, kind), metavar="N" if kind is int else "X")
+
+
+# ---- evaluate.py -----------------------------------------------------------------------------------
+
+# `evaluate.py` has two jobs. These are the titles of the groups of flags that belong to only one of them.
+BENCHMARK_FLAGS = "Scoring a benchmark"
+PHOTO_FLAGS = "Labelling your own photos"
+QUERY_FLAGS = "Labelling your own photos, with --query"
+
+
+def refuse_group(parser: Parser, args: argparse.Namespace, title: str, reason: str) -> None:
+    """Refuse any flag in the group with this `title`, because it would have no effect."""
+    (group,) = [group for group in parser._action_groups if group.title == title]
+    for action in group._group_actions:
+        if vars(args)[action.dest] != action.default:
+            raise Refusal(f"{action.option_strings[0]} {reason}")
 
 
 def evaluate_parser(doc: str | None, classifiers: Sequence[str]) -> Parser:
     """The flags of `evaluate.py`."""
-    count: Record = dict(type=at_least(1), metavar="N")
-    file: Record = dict(type=Path, metavar="FILE")
-    several: Record = dict(type=Path, nargs="+", metavar="RUN")
+    count: Values = dict(type=at_least(1), metavar="N")
+    file: Values = dict(type=Path, metavar="FILE")
+    runs: Values = dict(type=Path, nargs="+", metavar="RUN")
     parser = Parser(doc, "%(prog)s RUN [RUN ...] [flags]")
-    meaning = "a run folder, a checkpoint or a saved classifier; several runs are one recipe's seeds, and are averaged"
-    parser.add_argument("runs", **several, help=meaning)
+    parser.add_argument(
+        "runs",
+        **runs,
+        help="a run folder, a checkpoint file or a saved classifier. "
+        "Several runs are averaged, and must be different seeds of the same settings",
+    )
 
-    add = parser.add_argument_group("Benchmarks").add_argument
-    add("--data", help="demo, cifar-fs, fc100 or a path (default: the run's)")
-    add("--split", choices=(*data.SPLITS, "all"), help="which classes (default: test)")
-    add("--way", **count, help="classes in a task (default: the run's, usually 5)")
-    add("--shot", **count, nargs="+", help="examples of each (default: the run's, usually 1 5)")
-    add("--queries", type=at_least(1, word="all"), metavar="N|all", help="of each (default: 15; HCTransformers: all)")
-    add("--tasks", **count, help="tasks to score (default: 1000; HCTransformers: 10000)")
-    add("--seed", type=at_least(0), help="picks the tasks (default: 0)")
-    add("--against", **several, default=[], help="score these runs on the same tasks, and give the difference")
-    add("--one-view", action="store_true", help="ignore a run's --mirror-pooling (default: as the run was trained)")
+    add = parser.add_argument_group(BENCHMARK_FLAGS).add_argument
+    add("--data", help="the data set: demo, cifar-fs, fc100 or a folder (default: the one that the run was trained on)")
+    add("--data-dir", type=_absolute, metavar="FOLDER", help=_DATA_DIR_HELP)
+    add("--split", choices=(*data.SPLITS, "all"), help="which of the data set's classes to score (default: test)")
+    add("--way", **count, help="number of classes in a task (default: as the run was validated, usually 5)")
+    add("--shot", **count, nargs="+", help="numbers of labelled examples per class (default: the run's, usually 1 5)")
+    add(
+        "--queries",
+        type=at_least(1, word="all"),
+        metavar="N|all",
+        help="number of query images per class in a task (default: usually 15 for DCAP, and all for HCTransformers)",
+    )
+    add("--tasks", **count, help="number of random tasks (default: 1000 for DCAP, and 10000 for HCTransformers)")
+    add("--seed", type=at_least(0), metavar="N", help="random seed for drawing the tasks (default: 0)")
+    add("--against", **runs, default=[], help="also score these runs on the same tasks, and print the difference")
+    add("--save-tasks", **file, help="write the accuracy of every task to this .npz file")
 
-    add = parser.add_argument_group("Your own photos").add_argument
-    meaning = "examples: a folder or an image for each class; with no --query, check them against each other"
-    add("--support", type=Path, help=meaning)
-    add("--query", type=Path, nargs="+", help="images to label, or folders of them")
-    add("--save-classifier", **file, help="write the model and all its examples as one file")
-    add("--top", **count, help="show this many classes (default: 1)")
-    add("--min-score", type=at_least(-1, float), help="give no label below this score (default: none)")
+    add = parser.add_argument_group(PHOTO_FLAGS).add_argument
+    add(
+        "--support",
+        type=Path,
+        metavar="FOLDER",
+        help="your labelled examples, usually with a subfolder for each class. If neither --query nor "
+        "--save-classifier is given, each example is labelled by the others, as a check",
+    )
+    add("--query", type=Path, nargs="+", metavar="PATH", help="the images to label, or folders of them")
+    add("--save-classifier", **file, help="write the model and its examples to this file, which can then be the RUN")
 
-    add = parser.add_argument_group("Either").add_argument
-    meaning = "nearest class mean, nearest support image, or a linear layer after S2M2 (default: centroid)"
-    add("--classifier", choices=classifiers, nargs="+", help=meaning)
-    meaning = "of the cascade; benchmarks also take joined, for all end to end (default: the best on validation)"
-    add("--stage", type=at_least(1, word="joined"), nargs="+", help=meaning)
-    add("--teacher", action="store_true", help="use HCTransformers' teacher (default: the student)")
-    add("--class-depth", **count, help="how many folders deep a class lies (default: 1; on its own data, the run's)")
-    add("--batch-size", **count, default=64, help="images at once (default: 64)")
-    add("--json", action="store_true", help="print a list of objects (default: a table)")
-    add("--save-tasks", **file, help="write each task's accuracy as .npz")
-    add("--save-features", **file, help="write features, labels and paths as .npz")
-    _add_machine(parser)
+    add = parser.add_argument_group(QUERY_FLAGS).add_argument
+    add("--top", **count, help="show this many of the best classes for each image (default: 1; with --json, all)")
+    add(
+        "--min-score",
+        type=at_least(-1, float),
+        metavar="X",
+        help="leave an image unlabelled if its cosine similarity to its class is below this (default: label all)",
+    )
+
+    group = parser.add_argument_group("Both jobs")
+    add = group.add_argument
+    add(
+        "--classifier",
+        choices=classifiers,
+        nargs="+",
+        help="how a query gets its class: by the nearest class mean (centroid), by the nearest example (nearest), "
+        "or by a linear layer that is trained on the examples (linear) (default: centroid)",
+    )
+    add(
+        "--stage",
+        type=at_least(1, word="joined"),
+        nargs="+",
+        metavar="N",
+        help="which of HCTransformers' three transformers gives the features: 1, 2 or 3. A benchmark also takes "
+        "'joined', which concatenates all three (default: the one that did best on the validation classes)",
+    )
+    add("--teacher", action="store_true", help="use HCTransformers' teacher network (default: its student)")
+    add(
+        "--one-view",
+        action="store_true",
+        help="embed each image once, as the papers do (default: a model that was trained with --mirror-pooling "
+        "averages the features of an image and of its mirror image)",
+    )
+    add(
+        "--class-depth",
+        **count,
+        help="how many folders deep the class folders lie (default: 1; for the run's own data, as in training)",
+    )
+    add("--batch-size", **count, default=64, help="number of images that are embedded at once (default: 64)")
+    add("--json", action="store_true", help="print the results as JSON (default: as a table)")
+    add("--save-features", **file, help="write the images' features, labels and paths to this .npz file")
+    _add_device_flags(group)
     return parser

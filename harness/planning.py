@@ -1,293 +1,351 @@
-"""From flags, data and what a folder already holds to one settled `Run`. Every refusal of a run is here."""
+"""From the flags of `train.py`, the data and the run's folder to a `Run`. Read `settle` first.
+
+A folder that already holds checkpoints is resumed. It remembers its flags, so only --out has to be
+typed again. `--init` is different: it starts a new run from another run's weights.
+"""
 
 import argparse
-import glob
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-import numpy as np
 import torch
 
-from . import Record, Refusal, cli, data, processes, results, runs
-from .runs import Run, RunSettings
+from . import Refusal, benchmarks, checkpoints, cli, data, methods, phases, processes, provenance, readers, runs, say
+from .checkpoints import Checkpoint, RunInfo, RunRecord, SeenData
+from .methods import METHODS, Method, Settings, Values
+from .provenance import Splits
+from .runs import Run
+from .settings import Machine, RunSettings, fill, names_in
 
 
 def settle(args: argparse.Namespace) -> Run:
-    """Settle a run: first its settings, then its data, then its phases."""
-    method = runs.METHODS[args.method]
-    first, second = method.PHASES
+    """Turn a command line into a run. Whatever is wrong with it is refused here, before any training."""
     device, workers = processes.start(args.device, args.workers)
-    given: Record = {name: tuple(x) if isinstance(x, list) else x for name, x in vars(args).items() if x is not None}
-    machine = _fill(runs.Machine, given)
+    machine = fill(Machine, cli.given_flags(args))
+    request = _read_request(args)
 
-    # 1. The folder. A run that lies there remembers its flags, so only --out has to be typed again.
-    recipe = {"preset", "data", "data_dir", "init", *_names(method.Settings), *_names(RunSettings)}
-    typed = {name: value for name, value in given.items() if name in recipe}
-    source, preset = _data_and_preset(typed)
-    folder = args.out or Path("runs", f"{args.method}-{Path(source).name}-{preset}")
-    earlier = runs.open_run(folder) if runs.phase_files(folder) else {}
-    if earlier and earlier["method"] != args.method:
-        raise Refusal(f"{folder} holds a run of {earlier['method']}: choose another --out")
-    stored = earlier["settings"] | earlier["run"] if earlier else {}
-    remembered = {name: value for name, value in stored.get("flags", {}).items() if name in recipe}
-    flags = remembered | typed
+    # Loading the data needs the settings, for the size of the images and of the tasks.
+    draft_settings, draft_tasks = _resolve_settings(request)
+    splits, classes = _load_data(request, draft_settings, draft_tasks, machine)
+    seen = _record_seen_data(request, splits, classes)
 
-    # 2. The settings. The later wins: a default, the preset, --init, the folder's run, a flag.
-    source, preset = _data_and_preset(flags)
-    values = method.PRESETS[preset] | (method.DEMO if (source, preset) == ("demo", "small") else {})
-    if flags.get("mirror") is False:  # a mirror image is another class, so no preset may pool it with the image
-        values |= method.ONE_VIEW
-    init = None
-    if "init" in typed or ("init" in flags and Path(flags["init"]).exists()):  # a begun phase can do without
-        init, inherited = _read_init(flags, method)
-        values |= inherited
-    # With --phase, the second phase's settings may change until it has begun.
-    is_open = args.phase and earlier.get("phase") == first
-    fixed = _names(method.FirstSettings if is_open else method.Settings) + _names(RunSettings)
-    if earlier and preset == _data_and_preset(remembered)[1]:  # so a preset can improve under a run
-        values |= remembered | {name: stored[name] for name in fixed}
-    settings, tasks = _fill(method.Settings, values | typed), _fill(RunSettings, values | typed)
+    # The data in turn decides which phases must be trained, and so what --epochs, --batch-size and --lr mean.
+    phase_names = _choose_phases(request, draft_settings, draft_tasks, seen)
+    request = _aim_flags_at(phase_names[0], request)
+    request = _inherit_no_mirror(request, splits["train"])
+    settings, tasks = _resolve_settings(request)
 
-    # 3. The data, and how it relates to what the starting weights have seen.
-    about = dict(asdict(tasks), data=source, data_dir=flags.get("data_dir", data.DATA_DIR), init=flags.get("init"))
-    processes.on_rank_zero(data.locate, source, about["data_dir"])  # only one process may download it
-    splits, classes = _read_splits(about, (earlier or init or {}).get("classes"), method, settings, machine)
-    record = _describe_data(splits, init, earlier, method)
-    is_same_data = init and init["outside_data"] == record["outside_data"] and not record["new_classes"]
-    if init and is_same_data and not init["run"]["mirror"] and "mirror" not in flags:
-        values |= dict(method.ONE_VIEW, mirror=False)
-        settings, tasks = _fill(method.Settings, values | typed), _fill(RunSettings, values | typed)
-        about.update(mirror=False)
-
-    # 4. The phases. A run with nothing to train in its first phase starts with the second.
-    names, phase = method.phase_names(settings, tasks.shot), args.phase
-    builds_on_init = "init" in typed or ("init" in flags and not runs.phase_file(folder, first))
-    if not phase and (first not in names or (builds_on_init and not record["new_classes"])):
-        phase = second
-    if phase == second:  # --epochs, --batch-size and --lr belong to the first phase that the command trains
-        for name in typed.keys() & {"epochs", "batch_size", "lr"}:
-            typed.setdefault(f"{second}_{name}", typed.pop(name))
-        settings = _fill(method.Settings, values | typed)
-    phases = [name for name in names if not phase or (name == first) == (phase == first)]
-    if not phases:
-        raise Refusal(f"these settings have no {phase} phase")
-
-    record.update(format=runs.FORMAT, method=args.method, source=runs.source_hash(), settings=asdict(settings))
-    record.update(run=dict(about, flags=remembered | typed), classes=classes, notes=earlier.get("notes", []))
-    dtype = processes.choose_precision(machine.precision, device)
-    run = Run(folder, method, settings, tasks, machine, device, workers, dtype, splits, phases, init, record)
-
-    # 5. All that can be refused is refused now, and not after days of the first phase.
-    forgotten = {name: x for name, x in remembered.items() if name not in [*typed, "data_dir", "preset"]}
-    if forgotten and not (args.out or args.phase):  # the folder's name alone does not show that it is the same run
-        raise Refusal(f"{folder} holds a run with {cli.as_flags(forgotten)}: give that too, or give --out")
-    if earlier:
-        _check_same_run(run, earlier, fixed)
-    for name in phases:
+    run = Run(
+        folder=request.folder,
+        method=request.method,
+        settings=settings,
+        tasks=tasks,
+        machine=machine,
+        device=device,
+        workers=workers,
+        dtype=processes.choose_precision(machine.precision, device),
+        splits=splits,
+        phases=phase_names,
+        init=request.init,
+        record=_make_record(request, settings, tasks, classes, seen),
+    )
+    if request.previous:
+        _check_same_run(request, request.previous, run)
+    for name in phase_names:
         _check_phase(run, name)
     return run
 
 
-def _names(kind: Any) -> list[str]:
-    return [each.name for each in fields(kind)]
+# ---- 1. What was asked for -------------------------------------------------------------------------
 
 
-def _fill(kind: Any, values: Record) -> Any:
-    return kind(**{name: values[name] for name in _names(kind) if name in values})
+@dataclass(frozen=True)
+class _Request:
+    """The command line, with the checkpoints that it points at."""
+
+    method_name: str
+    only_phase: str | None  # the value of --phase
+    folder: Path
+    folder_was_named: bool  # whether --out was given
+    previous: Checkpoint | None  # the latest checkpoint in the folder, if the run is being resumed
+    init: Checkpoint | None  # the checkpoint that --init names
+    typed: Values  # the flags of this command that define a run; flags such as --device do not
+    remembered: Values  # the same flags of the earlier commands in this folder
+    inherited: Values  # the settings that come with the weights of --init
+
+    @property
+    def method(self) -> Method:
+        return METHODS[self.method_name]
+
+    @property
+    def flags(self) -> Values:
+        return self.remembered | self.typed
 
 
-def _data_and_preset(flags: Record) -> tuple[str, str]:
-    source = flags.get("data", "demo")
-    return source, flags.get("preset", "small" if source == "demo" else "paper")
+def _read_request(args: argparse.Namespace) -> _Request:
+    method = METHODS[args.method]
+    defining = ["preset", "data", "data_dir", "init", *names_in(method.Settings, RunSettings)]
+    typed = _select(cli.given_flags(args), defining)
+
+    folder = args.out or Path("runs", f"{args.method}-{Path(_data_of(typed)).name}-{_preset_of(typed)}")
+    previous = _previous_checkpoint(folder, args.method)
+    remembered = _select(previous["run"].get("flags", {}), defining) if previous else {}
+
+    # A run that has begun no longer needs its --init. So a remembered one may be gone, but a typed one must exist.
+    flags = remembered | typed
+    init = None
+    if "init" in typed or ("init" in remembered and Path(remembered["init"]).exists()):
+        init = _init_checkpoint(Path(flags["init"]), args.method)
+    inherited = _inherited_settings(init, flags) if init else {}
+    return _Request(args.method, args.phase, folder, bool(args.out), previous, init, typed, remembered, inherited)
 
 
-def _read_init(flags: Record, method: Any) -> tuple[Record, Record]:
-    """The checkpoint that `--init` points at, and the settings that come with its weights."""
-    path = Path(flags["init"])
-    init = runs.open_run(runs.phase_file(path, method.PHASES[0]) or path)
-    if runs.METHODS[init["method"]] is not method:
-        raise Refusal(f"--init needs weights of the same method, and {init['path']} is of {init['method']}")
-    fixed = method.architecture(init["phase"], method.Settings(**init["settings"]))
-    for name, value in fixed.items():
-        if flags.get(name, value) != value:
+def _select(values: Values, names: list[str]) -> Values:
+    return {name: value for name, value in values.items() if name in names}
+
+
+def _data_of(flags: Values) -> str:
+    return flags.get("data", "demo")
+
+
+def _preset_of(flags: Values) -> str:
+    return flags.get("preset", "small" if _data_of(flags) == "demo" else "paper")
+
+
+def _previous_checkpoint(folder: Path, method_name: str) -> Checkpoint | None:
+    if not runs.phase_files(folder):
+        return None
+    previous = runs.open_run(folder)
+    if previous["method"] != method_name:
+        raise Refusal(f"{folder} holds a run of {previous['method']}: choose another --out")
+    return previous
+
+
+def _init_checkpoint(path: Path, method_name: str) -> Checkpoint:
+    """Read --init. A run's folder means its first phase or, if it lacks that, its final model."""
+    first_phase = METHODS[method_name].PHASES[0]
+    init = runs.open_run(runs.phase_file(path, first_phase) or path)
+    if init["method"] != method_name:
+        raise Refusal(f"--init needs weights of {method_name}, and {init['path']} holds weights of {init['method']}")
+    return init
+
+
+def _inherited_settings(init: Checkpoint, flags: Values) -> Values:
+    """The settings that come with the weights of --init. A flag that contradicts their architecture is refused."""
+    method, settings = METHODS[init["method"]], checkpoints.settings_of(init)
+    architecture = method.architecture(init["phase"], settings)
+    for name, value in architecture.items():
+        if name in flags and flags[name] != value:
             raise Refusal(f"the weights of --init have {cli.as_flags({name: value})}: leave that flag out")
-    return init, dict(fixed, image_size=init["settings"]["image_size"])
+    class_depth = provenance.class_depth_in(_data_of(flags), init)
+    return method.inherited(init["phase"], settings) | architecture | {"class_depth": class_depth}
 
 
-def _check_same_run(run: Run, earlier: Record, fixed: list[str]) -> None:
-    """Refuse to go on with a run if its `fixed` settings, or its --init, differ from those in its folder."""
-    then, now = (each["settings"] | each["run"] for each in (earlier, run.record))
-    changes = {name: then[name] for name in fixed if then[name] != now[name]}
-    if changes:
-        raise Refusal(
-            f"{run.folder} holds another run, with {cli.as_flags(changes)}: choose another --out "
-            f"(--init {run.folder} builds on its first phase)"
-        )
-    # --init may have moved, but it may not be other weights. Format 1 knows only whether there was one.
-    if run.init and not (then["init"] and earlier["init_weights"] in (None, run.record["init_weights"])):
-        raise Refusal(f"{run.folder} did not start from the weights that --init now has: choose another --out")
+# ---- 2. The settings -------------------------------------------------------------------------------
 
 
-# ---- Data ------------------------------------------------------------------------------------------
+def _resolve_settings(request: _Request) -> tuple[Settings, RunSettings]:
+    """Combine the sources of settings. From weakest to strongest: defaults, preset, --init, the folder, flags."""
+    method = request.method
+    chosen = request.inherited | _stored_settings(request) | request.typed
+
+    preset_name = _preset_of(request.flags)
+    preset = dict(method.PRESETS[preset_name])
+    if preset_name == "small" and _data_of(request.flags) == "demo":
+        preset |= method.DEMO
+    if chosen.get("mirror") is False:  # a mirror image is another class, so its features must not be averaged in
+        preset |= method.ONE_VIEW
+
+    values = preset | chosen
+    return fill(method.Settings, values), fill(RunSettings, values)
 
 
-def _read_splits(about: Record, recorded: Any, method: Any, settings: Any, machine: runs.Machine) -> Any:
-    """The splits that a run uses, decoded; and the classes of every split."""
-    used = data.SPLITS if machine.report == "test" else data.SPLITS[:2]
-    splits, classes = data.load_splits(about["data"], used, about["data_dir"], recorded, about["class_depth"])
-    for name in used[1:]:
-        check_tasks(splits[name], name, about["way"], max(about["shot"]) + about["queries"])
+def _stored_settings(request: _Request) -> Values:
+    """The settings that a resumed run keeps, even if a newer version of the code has changed its preset."""
+    if request.previous is None:
+        return {}
+    if _preset_of(request.flags) != _preset_of(request.remembered):
+        return {}  # the user asks for another preset, whose values `_check_same_run` must get to see
+    return request.remembered | _fixed_settings(request, request.previous)
 
-    # Keep no more pixels than the smallest crop of any phase needs. The test images wait on disk.
-    feeds = [method.feed(name, settings) for name in method.phase_names(settings, about["shot"])]
-    side = max(data.View(**view).side_needed() for feed in feeds for view in feed["views"])
-    for name in used:
-        split = splits[name] = splits[name].decoded(side, 0 if name == "test" else machine.cache_gb * 2**30)
-        if name == "train" and about["train_images"]:
-            split = splits[name] = split.subset(split.places() < about["train_images"])
-        data.say(f"{name}: {len(split.classes)} classes, {len(split):,} images of {results.source_size(split.survey)}")
-    if splits["train"].pixels is None:
-        data.say("note: images are read from their files at each step; a larger --cache-gb would keep them in memory")
+
+def _fixed_settings(request: _Request, previous: Checkpoint) -> Values:
+    """The stored settings that may no longer change. With --phase, the second phase's may, until it has begun."""
+    method = request.method
+    second_phase_has_begun = previous["phase"] != method.PHASES[0]
+    fixed = method.FirstSettings if request.only_phase and not second_phase_has_begun else method.Settings
+    return _select({**previous["settings"], **previous["run"]}, names_in(fixed, RunSettings))
+
+
+def _aim_flags_at(phase: str, request: _Request) -> _Request:
+    """Make --epochs, --batch-size and --lr apply to `phase`. For fine-tuning, --lr becomes --finetune-lr."""
+    typed = dict(request.typed)
+    for name in ("epochs", "batch_size", "lr"):
+        if name in typed:
+            value = typed.pop(name)
+            typed.setdefault(methods.setting_of(request.method, phase, name), value)
+    return replace(request, typed=typed)
+
+
+def _inherit_no_mirror(request: _Request, train: data.Split) -> _Request:
+    """If --init was trained on these images with --no-mirror, a mirror image is still another class."""
+    init = request.init
+    if init and not init["run"]["mirror"] and provenance.was_trained_on(init, train):
+        return replace(request, inherited=request.inherited | {"mirror": False})
+    return request
+
+
+# ---- 3. The data -----------------------------------------------------------------------------------
+
+
+def _load_data(
+    request: _Request, settings: Settings, tasks: RunSettings, machine: Machine
+) -> tuple[Splits, readers.SplitClasses]:
+    """The splits that the run uses, decoded; and the classes of all three splits."""
+    sides = _sides_needed(request.method, settings, tasks)
+    names = ["train", "val", "test"] if machine.report == "test" else ["train", "val"]
+    source = _data_of(request.flags)
+    data_dir = request.flags.get("data_dir", data.DATA_DIR)
+    processes.on_rank_zero(data.locate, source, data_dir)  # only one process may download the data
+
+    # If we drew the split, a new draw could turn classes that the weights were trained on into test classes.
+    # So reuse the earlier split. A resumed run needs all of its classes, but a new run can do without some.
+    earlier = request.previous or request.init
+    earlier_split = earlier["classes"] if earlier else None
+    splits, classes = data.load_splits(
+        source, names, data_dir, earlier_split, tasks.class_depth, classes_may_be_missing=request.previous is None
+    )
+    for name in names[1:]:
+        benchmarks.check_tasks(splits[name], name, tasks.way, tasks.images_per_class)
+
+    for name in names:
+        cache_bytes = 0 if name == "test" else machine.cache_gb * 2**30  # the test images are needed only at the end
+        splits[name] = splits[name].decoded(sides[name], cache_bytes)
+    if tasks.train_images:
+        splits["train"] = splits["train"].subset(splits["train"].places() < tasks.train_images)
+    _describe(splits)
     return splits, classes
 
 
-def _describe_data(splits: Record, init: Record | None, earlier: Record, method: Any) -> Record:
-    """What a run records of its data, and of what its weights saw before. Data is known by what it holds."""
-    train = splits["train"]
-    surveys = {name: split.survey for name, split in splits.items()}
-    digests = {name: torch.tensor(splits[name].digests).unique() for name in ("train", "val")}
-    record: Record = dict(outside_data=None, init_weights=None, new_classes=False, trained_on=[])
+def _sides_needed(method: Method, settings: Settings, tasks: RunSettings) -> dict[str, int]:
+    """For each split, the shorter side to which its images can shrink without blurring any crop of them."""
+    phase_names = method.phase_names(settings, tasks.shot)
+    with torch.random.fork_rng(devices=[]):  # planning must not use up the caller's random numbers
+        model = method.make_model(phase_names[0], settings, classes=1)
+    test_side = round(model.image_size / model.test_crop)
 
-    if init:
-        # The same names may hide other images. A run without digests can only go by the names.
-        seen = init["digests"].get("train", digests["train"])
-        shared = len(np.intersect1d(seen, train.digests)) / min(len(seen), len(digests["train"]))
-        is_other = init["classes"]["train"] != train.classes or shared < 0.9
-        digests["train"] = torch.cat([digests["train"], seen]).unique()  # all that the weights will have seen
-        digests["val"] = torch.cat([digests["val"], init["digests"].get("val", digests["val"])]).unique()
-        record = dict(
-            outside_data=init["outside_data"] or (Path(init["run"]["data"]).name if is_other else None),
-            init_weights=runs.fingerprint(init["model"]),
-            new_classes=is_other and bool(method.CLASS_WEIGHTS),  # then the first phase has to run again
-            trained_on=init["trained_on"],
-        )
-    if earlier:
-        # Format 1 has no surveys, and knows its data by the classes and their size.
-        changed = [name for name in ("train", "val") if earlier["surveys"].get(name, surveys[name]) != surveys[name]]
-        if changed or (earlier["classes"]["train"], earlier["images"]) != (train.classes, len(train)):
-            raise Refusal(
-                f"the {[*changed, 'train'][0]} images have changed, or are other data than the run's, which had "
-                f"{earlier['images']} training images: restore them, or choose another --out"
-            )
-        record |= {name: earlier[name] for name in record if name != "init_weights" or not init}
-        surveys, digests = earlier["surveys"] | surveys, earlier["digests"] or digests
-
-    trained_on = sorted({*record["trained_on"], *train.classes})
-    record |= dict(surveys=surveys, digests=digests, images=len(train), trained_on=trained_on)
-    for name in [*splits][1:]:
-        for note in results.leaks(record, splits[name], name):
-            data.say(f"note: {note}")
-    return record
+    views = [data.View(**view) for name in phase_names for view in methods.feed_of(method, name, settings).views]
+    train_side = max(view.side_needed() for view in views)
+    return {"train": max(train_side, test_side), "val": test_side, "test": test_side}
 
 
-def check_tasks(split: data.Split, name: str, way: int, count: int, prefix: str = "") -> None:
-    """Refuse a split that cannot supply `way` classes of `count` images. A phase's flags have a `prefix`."""
-    if len(split.classes) < way:
+def _describe(splits: Splits) -> None:
+    for name, split in splits.items():
+        say(f"{name}: {len(split.classes)} classes, {len(split):,} images of {benchmarks.source_size(split.summary)}")
+    if splits["train"].pixels is None:
+        say("note: images are read from their files at each step; a larger --cache-gb would keep them in memory")
+
+
+def _record_seen_data(request: _Request, splits: Splits, classes: readers.SplitClasses) -> SeenData:
+    """Record all the data that the weights will have seen, and check the held-out splits against it."""
+    if request.previous:
+        seen = provenance.of_resumed_run(splits, request.previous)
+    else:
+        seen = provenance.of_new_run(splits, classes, request.init)
+    for name, split in splits.items():
+        if name != "train":
+            for note in provenance.leaks(seen, split, name):
+                say(f"note: {note}")
+    return seen
+
+
+# ---- 4. The phases ---------------------------------------------------------------------------------
+
+
+def _choose_phases(request: _Request, settings: Settings, tasks: RunSettings, seen: SeenData) -> list[str]:
+    """The phases that this command trains. The second phase may have several parts, such as finetune-1shot."""
+    first, second = request.method.PHASES
+    all_phases = request.method.phase_names(settings, tasks.shot)
+    later_phases = [name for name in all_phases if name != first]
+    if request.only_phase == first:
+        if first not in all_phases:
+            raise Refusal(f"these settings have no {first} phase")
+        return [first]
+    if request.only_phase == second or _init_replaces_first_phase(request, seen):
+        return later_phases
+    return all_phases
+
+
+def _init_replaces_first_phase(request: _Request, seen: SeenData) -> bool:
+    """Is the first phase skipped, because the weights of --init take its place?"""
+    if "init" not in request.flags:
+        return False
+    if seen["new_classes"]:  # the first phase has to train a classifier for these classes
+        return False
+    has_own_first_phase = runs.phase_file(request.folder, request.method.PHASES[0]) is not None
+    return "init" in request.typed or not has_own_first_phase
+
+
+def _make_record(
+    request: _Request, settings: Settings, tasks: RunSettings, classes: readers.SplitClasses, seen: SeenData
+) -> RunRecord:
+    """What each of the run's checkpoints will say about it."""
+    flags = request.flags
+    inputs = dict(data=_data_of(flags), data_dir=flags.get("data_dir", data.DATA_DIR), init=flags.get("init"))
+    return {
+        **seen,
+        "format": checkpoints.FORMAT,
+        "method": request.method_name,
+        "settings": asdict(settings),
+        "run": cast(RunInfo, dict(asdict(tasks), **inputs, flags=flags)),
+        "classes": classes,
+        "source": checkpoints.source_hash(),
+        "notes": request.previous["notes"] if request.previous else [],
+    }
+
+
+# ---- 5. Last checks --------------------------------------------------------------------------------
+
+
+def _check_same_run(request: _Request, previous: Checkpoint, run: Run) -> None:
+    """Refuse to resume if the command describes another run than the one in its folder."""
+    # Without --out or --phase, the user may have meant a new run, which happens to have the same default folder.
+    if not request.folder_was_named and not request.only_phase:
+        need_not_be_repeated = [*request.typed, "data_dir", "preset"]
+        omitted = {name: value for name, value in request.remembered.items() if name not in need_not_be_repeated}
+        if omitted:
+            raise Refusal(f"{run.folder} holds a run with {cli.as_flags(omitted)}: give that too, or give --out")
+
+    now = asdict(run.settings) | asdict(run.tasks)
+    differing = {name: value for name, value in _fixed_settings(request, previous).items() if now[name] != value}
+    if differing:
         raise Refusal(
-            f"{way}-way tasks need {way} {name} classes, and there are {len(split.classes)}: lower --{prefix}way, "
-            "or score the classes of all splits together, by evaluate.py --split all"
+            f"{run.folder} holds another run, with {cli.as_flags(differing)}: choose another --out "
+            f"(--init {run.folder} builds on its first phase)"
         )
-    sizes = np.bincount(split.labels)
-    if sizes.min() < count:
-        smallest = split.classes[sizes.argmin()]
-        raise Refusal(
-            f"the {name} class {smallest} has {sizes.min()} images, and a task needs {count}: "
-            f"lower --shot or --{prefix}queries"
-        )
+    if request.init and not _started_from(previous, request.init):
+        raise Refusal(f"{run.folder} did not start from the weights that --init now has: choose another --out")
 
 
-def protocol_for(checkpoint: Record, given: Record) -> Record:
-    """How to score a run. What is not `given` comes from the run, and from its paper's protocol."""
-    method, run = runs.METHODS[checkpoint["method"]], checkpoint["run"]
-    protocol = dict(
-        data=run["data"],
-        split="test",
-        way=run["way"],
-        shot=run["shot"],
-        queries="all" if method.TEST_ALL_QUERIES else run["queries"],
-        tasks=method.TEST_TASKS,
-        classifier=[checkpoint.get("classifier", "centroid")],  # an import may name its own
-        stage=None,
-        seed=0,
-        teacher=False,
-        one_view=False,
-    )
-    return {name: given.get(name) or default for name, default in protocol.items()}
-
-
-def split_to_score(
-    checkpoint: Record, name: str, source: str | None, data_dir: str | None = None, class_depth: int | None = None
-) -> data.Split:
-    """A split of `source`, or of the run's own data. Wherever that now lies, it keeps the run's classes."""
-    run, classes = checkpoint["run"], checkpoint["classes"]
-    place, data_dir = source or run["data"], data_dir or run["data_dir"]
-    if not place:
-        raise Refusal(f"{checkpoint['path']} was imported and has no data of its own: give --data")
-    processes.on_rank_zero(data.locate, place, data_dir)
-    is_own = run["class_depth"] > 1 and any(Path(place).rglob(glob.escape(classes["train"][0])))
-    depth = class_depth or (run["class_depth"] if is_own else 1)
-    # This reads every image for its digest. Embedding will read them again, at its model's size.
-    return data.load_split(place, name, data_dir, classes, depth).decoded(64, 0)
-
-
-# ---- Phases ----------------------------------------------------------------------------------------
-
-
-def make_batches(run: Run, name: str) -> tuple[data.Batches, data.Split]:
-    """This process's share of the batches that the phase `name` asks for; and the images that it keeps back."""
-    feed, train = run.method.feed(name, run.settings), run.splits["train"]
-    held_of_class = (np.bincount(train.labels) * feed.get("held_out", 0)).astype(int)
-    held = train.places() < held_of_class[train.labels]
-    views = [data.View(**view, mirror=run.tasks.mirror) for view in feed["views"]]
-    episode = (feed["way"] or run.tasks.way, feed["shot"] + feed["queries"]) if "shot" in feed else None
-    batches = data.Batches(train.subset(~held), views, feed["batch_size"], episode, run.tasks.seed, *processes.ranks())
-    return batches, train.subset(held)
+def _started_from(previous: Checkpoint, init: Checkpoint) -> bool:
+    if previous["init_weights"] is None:  # it had no --init, or is of format 1, which did not hash those weights
+        return bool(previous["run"]["init"])
+    return previous["init_weights"] == checkpoints.fingerprint(init["model"])
 
 
 def _check_phase(run: Run, name: str) -> None:
-    """Refuse a phase whose batches cannot be made, or that would start again over a result."""
-    batches, _ = make_batches(run, name)
-    batch = cli.flag(runs.setting_of(run.method, name, "batch_size"))
+    """Refuse a phase whose batches cannot be made, or whose finished model would be overwritten."""
+    batches, _ = phases.make_batches(run, name)
+    batch_flag = cli.flag(methods.setting_of(run.method, name, "batch_size"))
     if batches.batch_size % batches.world:
-        raise Refusal(f"{batches.world} processes cannot share a batch of {batches.batch_size}: change {batch}")
+        raise Refusal(f"{batches.world} processes cannot share a batch of {batches.batch_size}: change {batch_flag}")
     if batches.episode:
-        check_tasks(batches.split, "train", *batches.episode, f"{run.method.PHASES[1]}-")
+        way, images_per_class = batches.episode
+        benchmarks.check_tasks(batches.split, "train", way, images_per_class, f"{run.method.PHASES[1]}-")
     elif batches.batch_size > len(batches.split):
-        raise Refusal(f"a batch exceeds the {len(batches.split)} training images: lower {batch}")
-    if runs.phase_file(run.folder, name) and not (run.folder / f"{name}-last.pt").exists():
-        raise Refusal(f"{run.folder} has a result but no {name}-last.pt to go on from: choose another --out")
+        raise Refusal(f"a batch exceeds the {len(batches.split)} training images: lower {batch_flag}")
 
-
-def starting_point(run: Run, name: str) -> tuple[list[Record], Record]:
-    """The weights that the phase `name` may be built with; and its last checkpoint, or step 0's blanks."""
-    path = run.folder / f"{name}-last.pt"
-    start = last = runs.read_checkpoint(path) if path.exists() else {}
-    if not last.get("step"):
-        parent = run.method.parent(name, run.settings)
-        parent_path = runs.phase_file(run.folder, parent)
-        start = runs.read_checkpoint(parent_path) if parent_path else run.init or last
-        has_other_classes = run.record["new_classes"] and not parent_path
-        if not start and run.record["run"]["init"]:
-            raise Refusal(f"{name} starts from {run.record['run']['init']}, which is gone: give --init")
-        if parent and (not start or has_other_classes):
-            raise Refusal(f"{run.folder} has no {parent} checkpoint: train that, or give an --init of these classes")
-
-        # A classifier is new if it is for other classes, or if its own phase kept the weights of step 0.
-        is_new = has_other_classes or (start.get("new_classifier", False) and start["step"] == 0)
-        history = start.get("history", {})
-        last = dict(phase=name, step=0, best=-1.0, seconds=0.0, training={}, history=history, new_classifier=is_new)
-    dropped = run.method.CLASS_WEIGHTS if last["new_classifier"] else ()
-    kinds = ("model",) if last["step"] else run.method.starting_candidates(name, run.settings)
-    candidates = [start[kind] for kind in kinds if kind in start] or [{}]
-    return [{key: x for key, x in each.items() if not key.startswith(dropped)} for each in candidates], last
+    last = runs.last_file(run.folder, name)
+    if runs.best_file(run.folder, name).exists() and not last.exists():
+        raise Refusal(f"{run.folder} has a result but no {last.name} to resume from: choose another --out")

@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import platform
 import re
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,30 +24,41 @@ from . import Refusal, data
 
 
 def start(name: str | None = None, workers: int | None = None) -> tuple[torch.device, int]:
-    """Choose this process's device and its number of loader workers. Under torchrun, join the others."""
+    """Choose this process's device and its number of loader workers. Under torchrun, connect to the others."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise Refusal(f"--device is cpu, cuda or cuda:N, not {name}")
-    if name == "cpu":
-        device = torch.device("cpu")
-        if platform.libc_ver()[0] == "glibc":  # reuse large blocks, or each tensor pays the kernel for fresh pages
-            ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX: take all memory from the heap
-            ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD: and never shrink it
-    else:  # a node's processes take the cards from N upwards
-        index = int(name[5:] or 0) + int(os.getenv("LOCAL_RANK", 0))
-        if index >= torch.cuda.device_count():
-            raise Refusal(f"there is no cuda:{index}: this machine has {torch.cuda.device_count()} CUDA devices")
-        device = torch.device("cuda", index)
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
+        raise Refusal(f"--device must be cpu, cuda or cuda:N, and not {name}")
+    device = _start_cpu() if name == "cpu" else _start_cuda(first_card=int(name.partition(":")[2] or 0))
+
     if int(os.getenv("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        # gloo carries what lives on the host. The others may wait long while rank 0 downloads.
-        dist.init_process_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl", timeout=timedelta(hours=2))
-    if workers is None:  # on a CPU they would only take cores from the model
-        workers = (
-            0 if name == "cpu" else min(max(data.usable_cores() // int(os.getenv("LOCAL_WORLD_SIZE", 1)) - 1, 1), 12)
-        )
-    return device, workers
+        backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"  # gloo carries the CPU's tensors
+        dist.init_process_group(backend, timeout=timedelta(hours=2))  # the others wait while rank 0 downloads
+    return device, _default_workers(device) if workers is None else workers
+
+
+def _start_cpu() -> torch.device:
+    # Make glibc keep the memory that is freed. Otherwise the kernel must supply fresh pages for each large tensor.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX: take all memory from the heap
+        ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD: and never shrink the heap
+    return torch.device("cpu")
+
+
+def _start_cuda(first_card: int) -> torch.device:
+    index = first_card + int(os.getenv("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise Refusal(f"there is no cuda:{index}: this machine has {torch.cuda.device_count()} CUDA devices")
+    device = torch.device("cuda", index)
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.benchmark = True
+    return device
+
+
+def _default_workers(device: torch.device) -> int:
+    if device.type == "cpu":  # workers would only take cores from the model
+        return 0
+    cores_per_process = data.usable_cores() // int(os.getenv("LOCAL_WORLD_SIZE", 1))
+    return min(max(cores_per_process - 1, 1), 12)
 
 
 def hardware(device: torch.device) -> str:
@@ -55,7 +68,7 @@ def hardware(device: torch.device) -> str:
 
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
-    """The type of autocast's products. Emulated bfloat16 would be slower than float32."""
+    """The dtype that `--precision` means on this device. Emulated bfloat16 would be slower than float32."""
     if name == "auto" and device.type == "cuda":
         name = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     elif name == "auto":
@@ -63,17 +76,29 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
     return getattr(torch, name)
 
 
+# An old torch has only the first of these switches, and a new one may raise an error if that one is even read.
+_TF32_SWITCHES = (
+    ("cudnn", "allow_tf32", False),
+    ("cudnn.conv", "fp32_precision", "ieee"),
+    ("cudnn.rnn", "fp32_precision", "ieee"),
+    ("cuda.matmul", "fp32_precision", "ieee"),
+)
+
+
 @contextlib.contextmanager
-def true_float32(device: torch.device) -> Iterator[None]:
-    """CUDA's "float32" may round to 10 bits (TF32), and the caller's autocast to 8. Not in here."""
+def computing_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    """Compute in `dtype`, whatever the caller has set. float32 is then exact, though CUDA would use TF32."""
+    if dtype != torch.float32:
+        with torch.autocast(device.type, dtype):
+            yield
+        return
+
     with torch.autocast(device.type, enabled=False), contextlib.ExitStack() as stack:
-        # torch has an old switch, which may raise if it is so much as read, and new ones, which an old torch lacks.
-        for owner in ("cudnn", "cudnn.conv", "cudnn.rnn", "cuda.matmul"):
-            name, exact = ("allow_tf32", False) if owner == "cudnn" else ("fp32_precision", "ieee")
+        for owner_name, switch, exact in _TF32_SWITCHES:
             with contextlib.suppress(AttributeError, RuntimeError):
-                switch = attrgetter(owner)(torch.backends)
-                stack.callback(setattr, switch, name, getattr(switch, name))
-                setattr(switch, name, exact)
+                owner = attrgetter(owner_name)(torch.backends)
+                stack.callback(setattr, owner, switch, getattr(owner, switch))  # restore it afterwards
+                setattr(owner, switch, exact)
         yield
 
 
@@ -88,7 +113,7 @@ def ranks() -> tuple[int, int]:
 
 
 def gather(value: Any) -> list[Any]:
-    """Every process's `value`, by rank. It travels on the host, so the device is not waited for."""
+    """Every process's `value`, by rank. It travels between the CPUs, so nothing waits for a GPU."""
     values = [value] * ranks()[1]
     if len(values) > 1:
         dist.all_gather_object(values, value)
@@ -114,7 +139,7 @@ def on_rank_zero(work: Callable[..., object], *arguments: Any) -> None:
 
 # ---- Signals ---------------------------------------------------------------------------------------
 
-# Ctrl-C, a scheduler, and a terminal that closes.
+# These are sent by Ctrl-C, by a cluster's scheduler, and by a terminal that closes.
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
 
 
@@ -126,15 +151,16 @@ def _ignore_signals(_: int) -> None:
 
 @contextlib.contextmanager
 def catching_signals() -> Iterator[Callable[[], int]]:
-    """Note a signal to stop, for the loop to ask about between steps: the signal's number, or 0."""
-    noted = [0]
+    """Catch the signals to stop. Yields a function for the loop to call between steps: a signal's number, or 0."""
+    caught = [0]
+    is_main_thread = threading.current_thread() is threading.main_thread()  # no other thread gets signals
     with contextlib.ExitStack() as stack:
         for number in _STOP_SIGNALS:
-            # No other thread gets signals; and what nohup ignores stays ignored.
-            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
-                before = signal.signal(number, lambda number, _: noted.append(number))
-                stack.callback(signal.signal, number, before)
-        yield lambda: max(gather(noted[-1]))  # all processes must stop at the same step
+            is_ignored = signal.getsignal(number) == signal.SIG_IGN  # as under nohup; it must stay so
+            if is_main_thread and not is_ignored:
+                previous_handler = signal.signal(number, lambda number, _: caught.append(number))
+                stack.callback(signal.signal, number, previous_handler)
+        yield lambda: max(gather(caught[-1]))  # all processes must stop at the same step
 
 
 # ---- Loader workers --------------------------------------------------------------------------------
@@ -142,7 +168,7 @@ def catching_signals() -> Iterator[Callable[[], int]]:
 
 @dataclass
 class _Guarded(torch.utils.data.Dataset[Any]):
-    """Batches, with an error handed over in a batch's place."""
+    """Batches that return an error and do not raise it, so that all processes can stop together."""
 
     batches: data.Batches
 
@@ -150,12 +176,18 @@ class _Guarded(torch.utils.data.Dataset[Any]):
         try:
             batch = self.batches[step]
             if torch.utils.data.get_worker_info():
-                # Left to the worker's queue, this would fail in another thread, and the batch would never come.
+                # The worker's queue would do this in another thread, where a full /dev/shm would hang the run.
                 for tensor in (batch.labels, *batch.crops, *batch.draws):
                     tensor.share_memory_()
             return batch
         except (ValueError, OSError, RuntimeError) as error:
             return error
+
+
+def _start_method() -> str:
+    """How workers are started. Python 3.14's default is a fork server, which a SIGTERM to the job would kill."""
+    user_wants_spawn = multiprocessing.get_start_method(allow_none=True) == "spawn"
+    return "fork" if sys.platform == "linux" and not user_wants_spawn else "spawn"
 
 
 @contextlib.contextmanager
@@ -168,6 +200,7 @@ def loading(batches: data.Batches, steps: range, workers: int, device: torch.dev
         num_workers=workers,
         pin_memory=device.type == "cuda",
         worker_init_fn=_ignore_signals,
+        multiprocessing_context=_start_method() if workers else None,
     )
 
     iterator: Any = iter(loader)

@@ -1,152 +1,219 @@
-"""What a result records, what is known against it, and how it is printed and saved."""
+"""What a result holds, and how it is printed and saved."""
 
-import contextlib
 import io
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from . import Record, Refusal, data, processes, runs
+from . import benchmarks, checkpoints, data, files, processes, provenance, readers, runs
+from .benchmarks import Stage
+from .checkpoints import Checkpoint, HistoryEntry
 
-# ---- What a result records -------------------------------------------------------------------------
+# ---- What a result holds ---------------------------------------------------------------------------
+
+CODE_HAS_CHANGED = "the code has changed since these weights were saved, and now computes other features from them"
 
 
-def provenance(checkpoint: Record, stage: int | str, teacher: bool) -> Record:
+class ModelInfo(TypedDict):
     """What every result says about the model that gave it."""
-    notes = [*checkpoint["notes"]]
-    if checkpoint["step"] == 0 < checkpoint["steps"]:
+
+    method: str
+    checkpoint: str  # the file's name
+    stage: Stage
+    chosen: bool  # whether this is the stage that did best on the validation classes
+    teacher: bool
+    outside_data: str | None
+    unfinished: list[str]  # a sentence for each phase that stopped before the end of its schedule
+    notes: list[str]  # all else that a reader of the result should know
+
+
+class TrainingInfo(TypedDict):
+    """What may explain a gap between two runs of one recipe."""
+
+    seed: int
+    init: str | None
+    source: str | None  # the hash of the code that trained it
+    source_size: str | None  # the size of the training images
+    phases: dict[str, list[HistoryEntry]]
+
+
+class _Comparison(TypedDict, total=False):
+    by_run: list[float]  # each run's accuracy, if several are averaged or compared
+    against: str
+    against_by_run: list[float]
+    difference: float
+    paired_ci95: float  # the difference's 95% interval over tasks
+    difference_seeds_ci95: float | None  # and over training seeds, if each side has several
+
+
+class Result(ModelInfo, _Comparison):
+    """One row of a benchmark, as `evaluate.py --json` prints it."""
+
+    data: str
+    split: str
+    way: int
+    shot: int
+    queries: int | Literal["all"]
+    tasks: int
+    classifier: str
+    seed: int  # of the tasks
+    one_view: bool
+    classes: int  # how many the split has
+    images: int
+    fingerprint: str  # of the split
+    source_size: str  # the size of its images
+    source: str  # the hash of the code that scored it
+    training: TrainingInfo
+    accuracy: float
+    ci95: float  # half the width of the 95% interval over tasks
+
+
+class Prediction(TypedDict, total=False):
+    """One labelled image. It also has the keys of `ModelInfo`, unless it has only a `path` and an `error`."""
+
+    path: str
+    label: str | None  # None if its score is below --min-score
+    score: float
+    scores: dict[str, float]  # of every class, the best first
+    filed_as: str  # in a leave-one-out check, the class that the example was given as
+    error: str  # why the image could not be read
+
+
+def model_info(checkpoint: Checkpoint, run: str | Path, teacher: bool = False) -> ModelInfo:
+    """Describe the default stage of a checkpoint, which was opened from the folder or file `run`."""
+    notes = list(checkpoint["notes"])
+    if checkpoint["step"] == 0 and checkpoint["steps"] > 0:
         notes.append(f"{checkpoint['phase']} never beat its starting point on validation, so these are those weights")
-    return dict(
+    if checkpoints.code_has_changed(checkpoint):
+        notes.append(CODE_HAS_CHANGED)
+    return ModelInfo(
         method=checkpoint["method"],
         checkpoint=checkpoint["path"].name,
-        stage=stage,
-        chosen=stage == runs.chosen_stage(checkpoint),
+        stage=checkpoints.chosen_stage(checkpoint),
+        chosen=True,
         teacher=teacher,
         outside_data=checkpoint["outside_data"],
+        unfinished=runs.unfinished_phases(checkpoint, is_whole_run=Path(run).is_dir()),
         notes=notes,
     )
 
 
-def describe(checkpoint: Record, stage: int | str, teacher: bool, split: data.Split, name: str) -> Record:
-    """All that a benchmark's row says beside its protocol and its figure."""
-    row, run = provenance(checkpoint, stage, teacher), checkpoint["run"]
-    row["notes"] += [*split.notes, *leaks(checkpoint, split, name)]
-    if checkpoint["surveys"].get(name, split.survey) != split.survey and checkpoint["classes"][name] == split.classes:
-        row["notes"].append(f"these are the run's {name} classes, but another copy of the images: figures will differ")
-
-    # What may explain a gap between two runs of one recipe.
-    training = dict(seed=run["seed"], init=run["init"] and Path(run["init"]).name, source=checkpoint["source"])
-    training.update(source_size=source_size(checkpoint["surveys"].get("train")), phases=checkpoint["history"])
-    row.update(classes=len(split.classes), fingerprint=split.survey["fingerprint"])
-    return dict(row, source_size=source_size(split.survey), source=runs.source_hash(), training=training)
+def at_stage(info: ModelInfo, stage: Stage) -> ModelInfo:
+    """The `info` of a default stage, changed to describe `stage`."""
+    return {**info, "stage": stage, "chosen": stage == info["stage"], "notes": list(info["notes"])}
 
 
-def source_size(survey: Record | None) -> str | None:
-    """The shorter sides of a split's images, as in "84 px" or "80 to 400 px"."""
-    return " to ".join(map(str, sorted({survey["smallest"], survey["largest"]}))) + " px" if survey else None
-
-
-def leaks(checkpoint: Record, split: data.Split, name: str) -> list[str]:
-    """What makes the split `name` less new to a model than it should be. Too many copies are refused."""
-    notes = []
-    # Names show a class that was trained on even if its images differ, or are saved in another way.
-    trained_on = set(map(data.key, checkpoint["trained_on"]))
-    is_old = np.array([data.key(label) in trained_on for label in split.classes])
-    if is_old.any():
-        some = ", ".join(np.array(split.classes)[is_old][:12])
-        notes.append(f"{is_old.sum()} of the {name} classes were trained on, so this is no few-shot result: {some}")
-
-    # Digests show a copy under any name: of an image that shaped the model, or of an earlier one of the split.
-    is_copy = np.ones(len(split), bool)
-    is_copy[np.unique(split.digests, return_index=True)[1]] = False
-    for seen in ("train", "val") if name == "test" else ("train",):
-        is_copy |= np.isin(split.digests, checkpoint["digests"].get(seen, []))
-    if name in ("train", "all"):  # these do not claim to be held out, and the note above covers the old classes
-        is_copy &= ~is_old[split.labels]
-    if is_copy.any():
-        copies, sizes = np.bincount(split.labels, is_copy), np.bincount(split.labels)
-        example = split.paths[is_copy & (split.labels == (copies / sizes).argmax())][0]
-        notes.append(
-            f"{is_copy.sum():,} of the {len(split):,} {name} images are copies, of each other or of images "
-            f"that shaped the model, such as {example}"
-        )
-        if is_copy.mean() > 0.1 or any(copies > np.maximum(sizes / 10, 1)):  # the real benchmarks have a few
-            raise Refusal(f"{notes[-1]}. That is over a tenth of a class: remove them")
+def split_notes(checkpoint: Checkpoint, split: data.Split, name: str) -> list[str]:
+    """What a reader should know about the split `name`, as a test of this checkpoint."""
+    notes = [*split.notes, *provenance.leaks(checkpoint, split, name)]
+    if provenance.is_another_copy(checkpoint, split, name) and checkpoint["classes"][name] == split.classes:
+        notes.append(f"these are the run's {name} classes, but another copy of the images: figures will differ")
     return notes
 
 
-def interval_over_seeds(ours: list[float], theirs: list[float]) -> float | None:
-    """The 95% half-width of the difference between two recipes, from the accuracy of each of their runs.
+def training_info(checkpoint: Checkpoint) -> TrainingInfo:
+    """How a checkpoint was trained."""
+    init = checkpoint["run"]["init"]
+    summary = checkpoint["surveys"].get("train")
+    return TrainingInfo(
+        seed=checkpoint["run"]["seed"],
+        init=Path(init).name if init else None,
+        source=checkpoint["source"],
+        source_size=benchmarks.source_size(summary) if summary else None,
+        phases=checkpoint["history"],
+    )
 
-    This is Student's interval, with one variance for both sides. It needs two runs a side.
+
+def add_caveats(row: Result, other: Result, name: object) -> None:
+    """Add to `row` what is known against `other`, the same row of the run `name`, which it averages or compares."""
+    caveats = [note for note in other["notes"] if note not in row["notes"]] + other["unfinished"]
+    if other["outside_data"]:
+        caveats.append(f"its weights saw outside data: {other['outside_data']}")
+    if other["stage"] != row["stage"]:
+        caveats.append(f"it is scored at stage {other['stage']}, its best on validation")
+    row["notes"] += [f"{name}: {caveat}" for caveat in caveats]
+
+
+def interval_over_seeds(ours: list[float], theirs: list[float]) -> float | None:
+    """Half the width of the 95% interval of the difference between two recipes, from each run's accuracy.
+
+    This is Student's interval, with one variance for both sides. It needs two runs on each side.
     """
     m, n = len(ours), len(theirs)
     if min(m, n) < 2:
         return None
-    freedom = m + n - 2
-    variance = (m * np.var(ours) + n * np.var(theirs)) / freedom
-    t = np.polyval([1.41, 0, 1.59, 2.56, 2.82, 2.37, 1.96], 1 / freedom)  # the 97.5% quantile, to within 0.3%
-    return float(t * math.sqrt(variance / m + variance / n))
+    degrees_of_freedom = m + n - 2
+    pooled_variance = (m * np.var(ours) + n * np.var(theirs)) / degrees_of_freedom
+    # This polynomial gives the 97.5% quantile of Student's t to within 0.3%, which spares us SciPy.
+    t = np.polyval([1.41, 0, 1.59, 2.56, 2.82, 2.37, 1.96], 1 / degrees_of_freedom)
+    return float(t * math.sqrt(pooled_variance / m + pooled_variance / n))
 
 
-# ---- Files -----------------------------------------------------------------------------------------
-
-
-def check_output(path: Path | None, name: str) -> None:
-    """An output may replace only a file of its own kind: an .npz or a saved classifier with an entry `name`."""
-    if path and path.is_file() and path.stat().st_size:
-        with contextlib.suppress(Exception):  # a foreign file can raise anything
-            if name in (runs.load(path) if name == "classifier_format" else np.load(path)):
-                return
-        raise Refusal(f"{path} exists and is another kind of file, which would be lost: choose another name")
-
-
-def save(path: Path, row: Record, **arrays: Any) -> None:
-    """Write arrays, and a result `row`'s notes, as an .npz under exactly this name. The first array is its kind."""
-    check_output(path, next(iter(arrays)))
+def save_arrays(path: Path, info: ModelInfo, **arrays: Any) -> None:
+    """Write `arrays`, and the notes of `info`, as an .npz under exactly this name. The first array is its kind."""
+    files.check_output(path, next(iter(arrays)))
     buffer = io.BytesIO()
-    np.savez(buffer, **arrays, outside_data=row["outside_data"] or "", notes=row["notes"])
-    processes.on_rank_zero(runs.write, path, buffer.getvalue())
+    np.savez(buffer, **arrays, outside_data=info["outside_data"] or "", notes=info["unfinished"] + info["notes"])
+    processes.on_rank_zero(files.write, path, buffer.getvalue())
 
 
-# ---- Tables ----------------------------------------------------------------------------------------
+# ---- Printing --------------------------------------------------------------------------------------
 
 
-def print_accuracies(rows: list[Record]) -> None:
-    """Print a benchmark's rows, for a person."""
+def print_accuracies(rows: list[Result]) -> None:
+    """Print a benchmark's rows as a table."""
     first = rows[0]
-    _print("{method} on {data}, {split} classes: {tasks:,} tasks, {queries} queries a class".format(**first))
+    _print("{method} on {data}, {split} classes: {tasks:,} tasks, {queries} queries per class".format(**first))
     if first["training"]["init"]:
         _print(f"Trained with --init {first['training']['init']}")
-    lines = [["checkpoint", "stage", "way", "shot", "classifier", "accuracy", ""]]
+
+    has_several_stages = first["stage"] != rows[-1]["stage"]
+    lines = [["checkpoint", "model stage", "way", "shot", "classifier", "accuracy", ""]]
     for row in rows:
-        remarks = []
-        if row.get("difference_seeds_ci95") is not None:
-            remarks.append("{difference:+.2f} ± {difference_seeds_ci95:.2f} over seeds, against {against}")
-        elif "difference" in row:  # another training seed can move it by far more
-            remarks.append("{difference:+.2f} ± {paired_ci95:.2f} against {against} (over tasks only, not seeds)")
-        if row["chosen"] and first["stage"] != rows[-1]["stage"]:
-            remarks.append("(stage chosen on validation)")
-        cells = [str(row[name]) for name in lines[0][:5]]
-        lines.append([*cells, "{accuracy:.2f} ± {ci95:.2f}".format(**row), "  ".join(remarks).format(**row)])
-    _print_columns(lines, rows)
+        remarks = _comparison_remarks(row)
+        if row["chosen"] and has_several_stages:
+            remarks.append("the model's best stage on validation")
+        protocol = [str(row["stage"]), str(row["way"]), str(row["shot"]), row["classifier"]]
+        lines.append([row["checkpoint"], *protocol, f"{row['accuracy']:.2f} ± {row['ci95']:.2f}", "; ".join(remarks)])
+    _print_columns(lines)
+    _print(
+        f"An accuracy's ± is a 95% interval over tasks drawn from the same {first['images']:,} images. "
+        "It does not cover other images, or other training seeds."
+    )
+    print_caveats(rows)
 
 
-def print_labels(rows: list[Record]) -> None:
-    """Print predictions, with the runners-up that their `scores` still hold."""
-    lines = [["path", "label", "score", "runners-up" if len(rows[0]["scores"]) > 1 else ""]]
+def _comparison_remarks(row: Result) -> list[str]:
+    def figures(accuracies: list[float]) -> str:
+        return ", ".join(f"{accuracy:.2f}" for accuracy in accuracies)
+
+    remarks = []
+    by_run = row.get("by_run", [])
+    if len(by_run) > 1:
+        remarks.append(f"mean of {len(by_run)} runs ({figures(by_run)})")
+    if "difference" in row:
+        over_seeds = row["difference_seeds_ci95"]
+        interval = f"{row['paired_ci95']:.2f} over tasks only" if over_seeds is None else f"{over_seeds:.2f} over seeds"
+        others = f"{row['against']} ({figures(row['against_by_run'])})"
+        remarks.append(f"{row['difference']:+.2f} ± {interval}, against {others}")
+    return remarks
+
+
+def print_labels(rows: list[Prediction]) -> None:
+    """Print predictions, with the runners-up that their `scores` hold."""
+    shows_runners_up = len(rows[0]["scores"]) > 1
+    lines = [["path", "label", "score", "runners-up"]]
     for row in rows:
-        others = [f"{name} {score:.3f}" for name, score in row["scores"].items() if name != row["label"]]
-        lines.append(
-            [row["path"], row["label"] or "(none)", f"{row['score']:.3f}", ", ".join(others) if lines[0][3] else ""]
-        )
-    _print_columns(lines, rows)
+        runners_up = [f"{name} {score:.3f}" for name, score in row["scores"].items() if name != row["label"]]
+        lines.append([row["path"], row["label"] or "(none)", f"{row['score']:.3f}", ", ".join(runners_up)])
+    _print_columns(lines if shows_runners_up else [line[:3] for line in lines])
 
 
-def print_check(rows: list[Record], classes: list[str]) -> None:
+def print_check(rows: list[Prediction], classes: list[str]) -> None:
     """Print what `Classifier.leave_one_out` found: each class's accuracy, the mistakes, and a threshold."""
     totals = Counter(row["filed_as"] for row in rows)
     wrong = [row for row in rows if row["label"] != row["filed_as"]]
@@ -156,31 +223,36 @@ def print_check(rows: list[Record], classes: list[str]) -> None:
     for name in classes:
         accuracy = f"{100 * right[name] / totals[name]:.1f}" if totals[name] else "one example, so none to leave out"
         lines.append([name, f"{right[name]} of {totals[name]}", accuracy])
-    _print_columns(lines, rows)
+    _print_columns(lines)
+
     if wrong:
         print("\nThese look more like another class; they may be in the wrong folder:")
-        lines = [[row["path"], row["filed_as"], row["label"], f"{row['score']:.3f}"] for row in wrong]
-        _print_columns([["path", "filed as", "label", "score"], *lines], [])
+        lines = [[row["path"], row["filed_as"], str(row["label"]), f"{row['score']:.3f}"] for row in wrong]
+        _print_columns([["path", "filed as", "label", "score"], *lines])
     threshold = suggest_threshold(rows)
     print(f"\n95% of the examples score {threshold:.3f} or more. --min-score {threshold:.3f} labels no photo below it.")
 
 
-def suggest_threshold(rows: list[Record]) -> float:
+def suggest_threshold(rows: list[Prediction]) -> float:
     """The score that 95% of `Classifier.leave_one_out`'s rows reach, rounded down."""
     scores = sorted(row["score"] for row in rows)
     return math.floor(1000 * scores[len(scores) // 20]) / 1000
 
 
-def _print_columns(lines: list[list[str]], rows: list[Record]) -> None:
-    """A table, and under it all that is known against its `rows`."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        _print("  ".join(map(str.ljust, line, widths)).rstrip())
-    if rows and rows[0]["outside_data"]:
-        _print(f"These weights saw outside data: {rows[0]['outside_data']}")
-    for note in dict.fromkeys(note for row in rows for note in row["notes"]):
+def print_caveats(infos: Sequence[ModelInfo]) -> None:
+    """Print all that is known against some results, each sentence once."""
+    if infos[0]["outside_data"]:
+        _print(f"These weights saw outside data: {infos[0]['outside_data']}")
+    notes = [note for info in infos for note in info["unfinished"] + info["notes"]]
+    for note in dict.fromkeys(notes):
         _print(f"Note: {note}")
 
 
+def _print_columns(lines: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        _print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
 def _print(line: str) -> None:
-    print(data.printable(line))
+    print(readers.printable(line))

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import http.server
 import io
 import itertools
 import json
@@ -21,8 +22,9 @@ from torch.testing import assert_close
 import data
 import dcap
 import evaluate
+import readers
 import train
-from harness import planning
+from harness.phases import make_batches
 from test_all import cases
 from tools import convert
 
@@ -167,7 +169,12 @@ def listing(split):
 @pytest.fixture(scope="session")
 def cifar(tmp_path_factory):
     """A folder with CIFAR-100's archive in miniature: 2 + 1 images a class, whose red is their label."""
-    named = {n for benchmark in data.CIFAR_CLASSES.values() for names in benchmark.values() for n in names.split()}
+    named = {
+        n
+        for benchmark in readers.cifar.HELD_OUT_CLASSES.values()
+        for names in benchmark.values()
+        for n in names.split()
+    }
     parts = {"meta": {"fine_label_names": sorted(named | set(convert.OTHER_CIFAR_CLASSES.split()))}}
     for part, labels in (("train", [*range(100)] * 2), ("test", [*range(100)])):
         planes = noise(2, (len(labels), 3, 1024))
@@ -201,7 +208,7 @@ def set_up(method, name, source, extra="", device=CPU):
     run = train.plan(argv(method, source, "unused", extra))
     torch.manual_seed(0)
     phase = run.method.make_phase(name, run.settings, len(run.splits["train"].classes), len(run.splits["train"]))
-    return phase.to(device), planning.make_batches(run, name)[0]
+    return phase.to(device), make_batches(run, name)[0]
 
 
 def make_comparable(patch):
@@ -216,3 +223,14 @@ def make_comparable(patch):
 
 
 COMPARABLE = {"dcap": "", "hct": "--drop-path 0"}
+
+
+def torchrun(ranks):
+    """What stands between `python` and a script, to run it in `ranks` processes."""
+    flags = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node {ranks}"
+    return flags.split() if ranks > 1 else []
+
+
+def free_port():
+    with http.server.HTTPServer(("127.0.0.1", 0), None) as server:
+        return str(server.server_port)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import Trap, methods, noise, photo, refusal, scored, write_classes
-from PIL import Image
+from conftest import ROOT, Trap, methods, noise, photo, refusal, scored, write_classes, write_images
+from PIL import Image, ImageOps
 
 import data
 import evaluate
@@ -26,8 +26,8 @@ def test_a_saved_one_needs_nothing_else_and_embeds_only_the_query(method, kind, 
     shutil.rmtree(run)
     shutil.rmtree(support)
     with pytest.MonkeyPatch.context() as patch:
-        seen, normalise = [], data.normalise
-        patch.setattr(data, "normalise", lambda x: seen.append(len(x)) or normalise(x))
+        seen, to_float = [], data.to_float
+        patch.setattr(data, "to_float", lambda x: seen.append(len(x)) or to_float(x))
         assert scored(capsys, file, "--query", query) == wanted and seen == [1]
     assert evaluate.Classifier.load(file).predict(query) == wanted
 
@@ -99,8 +99,8 @@ def test_refusals(runs, tiny, tmp_path):
     for content, message in (
         (torch.load(file) | {"classifier_format": 2}, "later version"),
         ({"classifier_format": 1}, "damaged"),
-        (torch.load(run), "no saved classifier"),
-        (Trap(tmp_path / "ran"), "no checkpoint"),
+        (torch.load(run), "not a saved classifier"),
+        (Trap(tmp_path / "ran"), "not a checkpoint"),
     ):
         torch.save(content, file)
         with pytest.raises(ValueError, match=message):
@@ -133,7 +133,7 @@ def test_copies_count_once_in_any_format(runs, tmp_path, capsys):
     classifier = evaluate.Classifier.fit(runs / "dcap", support)
     assert classifier.predict(photo()) == wanted and classifier.leave_one_out() == []  # still the 1-shot model
     with pytest.raises(ValueError, match=f"in owl is a copy of .* in {first.parent.name}"):
-        classifier.add({"owl": Image.open(first)})
+        classifier.add({first.parent.name: first, "owl": Image.open(first)})
     assert classifier.predict(photo()) == wanted
 
 
@@ -143,3 +143,70 @@ def test_queries_that_lie_in_the_support_are_not_made_a_class(how, runs, tmp_pat
     new = next(support.iterdir()).rename(support / "new")
     queries = [new] if how == "folder" else list(new.iterdir())
     assert "all of the class new" in refusal(evaluate.main, [runs / "dcap", "--support", support, "--query", *queries])
+
+
+def test_one_view_tells_mirror_images_apart_and_is_saved(tmp_path, capsys):
+    (tmp_path / "known").mkdir()
+    photo().save(tmp_path / "known/left.png")
+    ImageOps.mirror(photo()).save(tmp_path / "known/right.png")
+    run, query = ROOT / "weights/dcap-cifar-fs", ["--query", tmp_path / "known/right.png"]
+    support = ["--support", tmp_path / "known"]
+    scored(capsys, run, *support, "--save-classifier", tmp_path / "two.pt")
+    assert list(scored(capsys, tmp_path / "two.pt", *query)[0]["scores"].values()) == [1, 1]
+    scored(capsys, run, *support, "--one-view", "--save-classifier", tmp_path / "one.pt")
+    (row,) = scored(capsys, tmp_path / "one.pt", *query)
+    assert row["label"] == "right" and row["scores"]["left"] < 0.99
+    assert "--one-view are fixed" in refusal(evaluate.main, [tmp_path / "two.pt", *query, "--one-view"])
+
+
+def test_the_linear_classifier_weighs_classes_equally():
+    """So repeating one class's examples changes nothing, once there are enough for the learning rate's limit."""
+    labels = torch.arange(3).repeat_interleave(50)
+    support = torch.randn(3, 8)[labels] + torch.randn(150, 8)
+    repeated = torch.cat([torch.arange(150), torch.arange(50).repeat(5)])
+    once, _ = evaluate.fit(support[None], labels, "linear")
+    often, _ = evaluate.fit(support[None, repeated], labels[repeated], "linear")
+    assert torch.allclose(once, often, atol=1e-4)
+
+
+@cases(
+    ("files", "given", "new_classes"),
+    [
+        (["owl/barn.png", "owl/snowy.png"], "owl", ["owl"]),
+        (["owl/barn.png", "owl/snowy.png"], ".", ["owl"]),
+        (["owl/monday/1.png", "owl/friday/2.png"], ".", ["owl"]),
+        (["cat/cat.png", "cat/2.png"], "cat", []),
+        (["cat.png", "owl.png"], ".", ["owl"]),
+    ],
+)
+def test_adding_one_classs_folder_adds_one_class(files, given, new_classes, runs, tmp_path):
+    write_images(tmp_path, *files)
+    classifier = evaluate.Classifier.fit(runs / "dcap", {"cat": photo(), "dog": photo().rotate(90)})
+    assert classifier.add(tmp_path / given).classes == ["cat", "dog", *new_classes]
+
+
+@cases("has_digests", [True, False])
+def test_examples_are_refiled_and_never_doubled(has_digests, runs, tmp_path):
+    support, file = write_classes(tmp_path / "known", "test", 3, 3), tmp_path / "c.pt"
+    run, (first, second, third) = runs / "dcap/pretrain-best.pt", sorted(support.iterdir())
+    evaluate.Classifier.fit(run, support).save(file)
+    if not has_digests:  # as the first release saved it
+        torch.save({key: value for key, value in torch.load(file).items() if key != "known"}, file)
+
+    (first / "00.png").rename(second / "moved.png")
+    third.rename(support / "renamed")
+    write_images(first, "new.png")
+    for _ in range(2):
+        evaluate.Classifier.load(file).add(support).save(file)
+    classifier, fresh = evaluate.Classifier.load(file), evaluate.Classifier.fit(run, support)
+    assert len(classifier.leave_one_out()) == 10 and sorted(classifier.classes) == sorted(fresh.classes)
+    assert classifier.predict(photo())[0]["scores"] == pytest.approx(fresh.predict(photo())[0]["scores"], abs=2e-4)
+
+
+def test_saving_skips_the_check_and_only_the_linear_check_fits_again(runs, tiny, tmp_path, monkeypatch, capsys):
+    fits, fit = [], evaluate.fit
+    monkeypatch.setattr(evaluate, "fit", lambda *arguments: fits.append(arguments[2]) or fit(*arguments))
+    command = [runs / "dcap", "--support", tiny / "val", "--classifier"]
+    assert scored(capsys, *command, "linear", "--save-classifier", tmp_path / "c.pt") == []
+    assert len(scored(capsys, *command, "nearest", "--save-features", tmp_path / "f.npz")) == 24
+    assert fits == ["linear", "nearest"] and len(np.load(tmp_path / "f.npz")["features"]) == 24

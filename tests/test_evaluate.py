@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import data
 import evaluate
-from harness import runs as stored
+from harness import checkpoints
 from test_all import cases
 from tools import baselines
 
@@ -45,7 +45,7 @@ def test_each_papers_protocol_and_choice_of_model(runs, capsys):
     ]
     rows, scores = scored(capsys, runs / "hct"), evaluate.read_checkpoint(runs / "hct/stage2-best.pt")["validation"]
     assert {(r["stage"], r["tasks"], r["queries"]) for r in rows} == {(scores.index(max(scores)) + 1, 10_000, "all")}
-    assert stored.chosen_stage({"validation": [50, 52, 51]}) == 2
+    assert checkpoints.chosen_stage({"validation": [50, 52, 51]}) == 2
     final = json.loads((runs / "hct/results.json").read_text())
     assert [r["stage"] for r in final] == [1, 1, 2, 2, 3, 3] and [r for r in final if r["chosen"]] == rows
 
@@ -60,7 +60,7 @@ def test_stages_and_the_teacher(runs):
 
 def test_a_checkpoint_with_no_validation_still_has_all_its_stages(runs):
     for path, stages in (("dcap/pretrain-last.pt", 1), ("hct/stage1-last.pt", 1), ("hct/stage2-last.pt", 3)):
-        assert stored.last_stage(evaluate.read_checkpoint(runs / path) | {"validation": None}) == stages
+        assert checkpoints.last_stage(evaluate.read_checkpoint(runs / path) | {"validation": None}) == stages
 
 
 def test_saved_features_and_tasks(runs, tiny, tmp_path, capsys):
@@ -102,24 +102,6 @@ def test_each_classifier_and_the_joined_stages_are_really_used(runs, tmp_path, c
     assert [row["accuracy"] for row in rows] == pytest.approx(wanted, abs=0.01) and len(set(wanted)) == 3
 
 
-def test_several_runs_a_side_give_an_interval_over_seeds(runs, capsys):
-    from scipy.stats import ttest_ind
-
-    ours = [runs / "dcap" / f"{name}-last.pt" for name in ("pretrain", "finetune-1shot")]
-    theirs = [runs / "hct" / f"{name}-last.pt" for name in ("stage1", "stage2")]
-    flags = ["--shot", 1, "--queries", 3, "--tasks", 50]
-    alone = [[scored(capsys, run, *flags)[0]["accuracy"] for run in side] for side in (ours, theirs)]
-    (row,) = scored(capsys, *ours, *flags, "--against", *theirs)
-    low, high = ttest_ind(*alone).confidence_interval()
-    assert row["accuracy"] == pytest.approx(np.mean(alone[0]), abs=1e-3)
-    assert (row["difference"], row["difference_seeds_ci95"]) == pytest.approx(
-        ((low + high) / 2, (high - low) / 2), rel=0.01
-    )
-    for count, words in ((2, "over seeds"), (1, "over tasks only")):
-        evaluate.main(list(map(str, [*ours[:count], *flags, "--against", *theirs[:count]])))
-        assert words in capsys.readouterr().out
-
-
 @cases("queries", [None, 2])
 def test_features_that_are_not_finite_are_refused(queries):
     features = torch.randn(40, 4)
@@ -144,8 +126,8 @@ def test_bad_checkpoints_are_refused(runs, tmp_path):
     path.write_bytes((runs / "hct/stage1-best.pt").read_bytes()[:5000])
     assert "cut off" in refusal(evaluate.main, [path])
     for content, message in (
-        (good["model"], "no checkpoint of"),
-        (Trap(tmp_path / "ran"), "no checkpoint of"),
+        (good["model"], "not a checkpoint of"),
+        (Trap(tmp_path / "ran"), "not a checkpoint of"),
         (good | {"format": 99}, "format 99"),
         (good | {"settings": {"mine": 1}}, "mine"),
         (good | {"model": {}}, "damaged"),
@@ -163,7 +145,7 @@ def test_bad_checkpoints_are_refused(runs, tmp_path):
         ("--stage 2", "no stage 2"),
         ("--teacher", "no teacher"),
         ("--tasks 0", "--tasks"),
-        ("--query x", "need a --support"),
+        ("--query x", "needs a --support"),
         ("--device tpu", "--device"),
         ("--data nowhere", "nowhere"),
     ],
@@ -212,12 +194,14 @@ def test_a_result_says_what_explains_a_gap(runs, tmp_path, capsys):
     evaluate.main([str(runs / "dcap"), "--data", str(source)])
     assert "3 of 9 classes, by our own draw" in capsys.readouterr().out
     row = scored(capsys, runs / "dcap", "--data", source)[0]
-    machine = dict(step=0, source=stored.source_hash(), processes=1, accumulate=1, precision="float32")
+    machine = dict(step=0, source=checkpoints.source_hash(), processes=1, accumulate=1, precision="float32")
     phases = {
         "pretrain": [dict(machine, batch_size=16, lr=0.02)],
         "finetune-1shot": [dict(machine, batch_size=4, lr=0.01)],
     }
-    assert row["training"] == dict(seed=0, init=None, source=stored.source_hash(), source_size="32 px", phases=phases)
+    assert row["training"] == dict(
+        seed=0, init=None, source=checkpoints.source_hash(), source_size="32 px", phases=phases
+    )
     assert row["source_size"] == "32 px"
 
 
@@ -272,7 +256,7 @@ def test_an_output_replaces_only_its_own_kind(flag, runs, tiny, tmp_path, capsys
     for path in list(tmp_path.iterdir()):
         before, command = path.read_bytes(), [run, *(support if "classifier" in flag else ["--tasks", 2]), flag, path]
         if path.name == flag:
-            assert scored(capsys, *command)
+            scored(capsys, *command)
         else:
             assert "another kind of file" in refusal(evaluate.main, command) and path.read_bytes() == before
 
@@ -326,3 +310,7 @@ def test_bad_queries_and_support(runs, tmp_path, capsys):
     assert "holds no images" in refusal(evaluate.main, flags)
     flags[-1].parent.rmdir()
     assert "two or more classes" in refusal(evaluate.main, flags)
+
+
+def test_an_empty_folder_of_queries(runs, tiny, tmp_path):
+    assert "holds no images" in refusal(evaluate.main, [runs / "dcap", "--support", tiny / "val", "--query", tmp_path])

@@ -1,6 +1,6 @@
 """From a file to the picture that a viewer would show, or to a refusal."""
 
-import contextlib
+import hashlib
 import math
 import shutil
 import struct
@@ -12,7 +12,8 @@ from conftest import noise, photo, posix, python
 from PIL import Image
 
 import data
-from harness import results
+import readers
+from harness import benchmarks
 from test_all import cases
 
 
@@ -39,7 +40,7 @@ def test_photos_look_as_in_a_viewer(kind, tmp_path):
         image, options = Image.fromarray(np.rot90(rgb)), {"exif": Image.Exif()}
         options["exif"][0x0112] = 6  # "turn me a quarter clockwise"
     image.save(tmp_path / "photo", "TIFF" if kind == "CMYK" else "PNG", **options)
-    seen = data.open_image(tmp_path / "photo")
+    seen = readers.open_image(tmp_path / "photo")
     assert seen.mode == "RGB" and np.abs(np.array(seen).astype(float) - wanted).max() <= 1
 
 
@@ -47,14 +48,14 @@ def test_small_images_are_decoded_once_into_one_tensor(tmp_path):
     images = [noise(i, (5 + i, 9, 3)) for i in range(3)]
     for i, image in enumerate(images):
         Image.fromarray(image).save(tmp_path / f"{i}.png")
-    split = data.from_rows(data.Row(str(path), "a") for path in tmp_path.iterdir())
+    split = data.from_rows(readers.Row(str(path), "a") for path in tmp_path.iterdir())
     kept = split.decoded()
     on_disk = split.decoded(cache_bytes=200)
     assert on_disk.pixels is None and np.array_equal(on_disk.array(2), images[2])
     shutil.rmtree(tmp_path)
     part = kept.subset(np.array([2, 1]))
     assert part.pixels is kept.pixels and np.array_equal(part.image(0), images[2])
-    assert results.source_size(kept.survey) == "5 to 7 px"
+    assert benchmarks.source_size(kept.summary) == "5 to 7 px"
 
 
 @posix
@@ -64,12 +65,12 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path):
     python(
         "-c",
         f"""if True:
-        import data, pytest, resource
+        import pytest, readers, resource
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 10**8, -1))
         for side in (9000, 30000):
             with pytest.raises(ValueError, match="80,000,000 pixels"):
-                data.open_image(f"{tmp_path}/{{side}}.ppm")""",
+                readers.open_image(f"{tmp_path}/{{side}}.ppm")""",
     )
 
 
@@ -97,17 +98,17 @@ def test_deep_grey_is_scaled_by_its_type_or_refused(values, dtype, wanted, tmp_p
     Image.fromarray(np.array([values], dtype)).save(path := tmp_path / "scan.tif")
     if isinstance(wanted, str):
         with pytest.raises(data.Refusal, match=f"scan.tif has values.*{wanted}"):
-            data.open_image(path)
+            readers.open_image(path)
     else:
-        assert np.array(data.open_image(path))[0, :, 1].tolist() == wanted
+        assert np.array(readers.open_image(path))[0, :, 1].tolist() == wanted
 
 
 def test_twelve_bits_are_read_if_declared_and_refused_if_not(tmp_path):
     twelve_bit_tiff(tmp_path / "declared.tif", [(0, 819), (1638, 4095)])
-    assert np.array(data.open_image(tmp_path / "declared.tif"))[0, :, 0].tolist() == [0, 51, 102, 255]
+    assert np.array(readers.open_image(tmp_path / "declared.tif"))[0, :, 0].tolist() == [0, 51, 102, 255]
     Image.fromarray(np.array([[7, 3000]], np.uint16)).save(tmp_path / "hidden.png")
     with pytest.raises(data.Refusal, match="hidden.png has values from 7 to 3000"):
-        data.open_image(tmp_path / "hidden.png")
+        readers.open_image(tmp_path / "hidden.png")
 
 
 @cases("kind", ["8 bits in 16", "8 bits in 32", "a hot pixel", "a narrow band", "small floats"])
@@ -122,16 +123,7 @@ def test_a_picture_that_scaling_would_wipe_out_is_refused(kind, tmp_path):
     }[kind]
     Image.fromarray(values).save(tmp_path / "scan.tif")
     with pytest.raises(data.Refusal, match="picture would be lost"):
-        data.open_image(tmp_path / "scan.tif")
-
-
-@cases(("colours", "is_lost"), [(["white"], True), (["white", "red"], True), (["black", "red"], False)])
-def test_white_on_transparency_is_refused_even_in_part(colours, is_lost):
-    image = Image.new("RGBA", (64, 32))
-    for place, colour in enumerate(colours):
-        image.paste(colour, (4 + 32 * place, 4, 28 + 32 * place, 28))
-    with pytest.raises(data.Refusal, match="transparency") if is_lost else contextlib.nullcontext():
-        assert data.to_rgb(image).getpixel((10, 10)) == (0, 0, 0)
+        readers.open_image(tmp_path / "scan.tif")
 
 
 @cases("orientation", range(1, 9))
@@ -144,22 +136,40 @@ def test_every_orientation_by_name_and_through_prepare(orientation, suffix, mode
     exif = Image.Exif()
     exif[0x0112] = orientation
     Image.fromarray(stored).convert(mode).save(path := tmp_path / f"x.{suffix}", exif=exif)
-    assert np.array_equal(np.array(data.open_image(path))[..., 0], upright)
+    assert np.array_equal(np.array(readers.open_image(path))[..., 0], upright)
     wanted = data.prepare([Image.fromarray(upright)], 8)
-    assert all(torch.equal(data.prepare([image], 8), wanted) for image in (Image.open(path), data.open_image(path)))
+    assert all(torch.equal(data.prepare([image], 8), wanted) for image in (Image.open(path), readers.open_image(path)))
 
 
 def test_a_bad_exif_block_is_passed_over(tmp_path):
     Image.fromarray(noise()).save(tmp_path / "x.png", exif=b"Exif\0\0not a TIFF header")
-    assert np.array_equal(data.open_image(tmp_path / "x.png"), noise())
+    assert np.array_equal(readers.open_image(tmp_path / "x.png"), noise())
+
+
+@cases(("colours", "background"), [(["white"], 128), (["white", "red"], 128), (["black", "red"], 255), ([], 128)])
+def test_white_shapes_on_transparency_stay_visible_and_others_lie_on_white(colours, background):
+    image = Image.new("RGBA", (64, 32))
+    for place, colour in enumerate(colours):
+        image.paste(colour, (4 + 32 * place, 4, 28 + 32 * place, 28))
+    wanted = Image.new("RGB", image.size, (background,) * 3)
+    wanted.paste(image, mask=image)
+    assert np.array_equal(readers.to_rgb(image), wanted)
 
 
 @cases("kind", ["JPEG", "PNG"])
-def test_only_large_photos_shrink(kind, tmp_path):
-    for name, size in (("large", (1500, 1000)), ("small", (700, 512))):
+def test_every_photo_shrinks_to_what_is_needed_and_keeps_its_digest(kind, tmp_path):
+    sizes = {"a large": (1500, 1000), "b like ImageNet": (600, 400), "c small": (90, 60)}
+    for name, size in sizes.items():
         photo().resize(size).save(tmp_path / name, kind)
-    split = data.from_rows(data.Row(str(path), "a") for path in tmp_path.iterdir()).decoded(side=100)
-    assert np.array_equal(split.array(1), Image.open(tmp_path / "small"))
-    wanted = Image.open(tmp_path / "large").resize((150, 100), Image.Resampling.BICUBIC)
-    assert np.abs(split.array(0) - np.array(wanted).astype(int)).mean() < 2
-    assert results.source_size(split.survey) == "512 to 1000 px"
+    files = data.from_rows(readers.Row(str(path), "a") for path in tmp_path.iterdir())
+    cached, uncached = files.decoded(side=100), files.decoded(side=100, cache_bytes=0)
+    for index, name in enumerate(list(sizes)[:2]):
+        wanted = Image.open(tmp_path / name).resize((150, 100), Image.Resampling.BICUBIC)
+        assert np.abs(cached.array(index) - np.array(wanted).astype(int)).mean() < 2
+        assert np.array_equal(cached.array(index), uncached.array(index))
+    assert np.array_equal(cached.array(2), Image.open(tmp_path / "c small"))
+    assert benchmarks.source_size(cached.summary) == "60 to 1000 px"
+
+    # Stored runs hold these digests: of a large photo's file, and of any other's whole pixels.
+    hashed = [(tmp_path / "a large").read_bytes(), *(Image.open(tmp_path / name).tobytes() for name in list(sizes)[1:])]
+    assert cached.digests.tobytes() == b"".join(hashlib.sha256(content).digest()[:8] for content in hashed)

@@ -39,7 +39,7 @@ def test_one_copy_is_counted_with_every_result_and_more_are_refused(giver, taker
 def test_training_images_under_other_names_are_no_test_set(runs, tiny, tmp_path, capsys):
     flags = [runs / "dcap", "--split", "all", "--tasks", 5, "--data"]
     (note,) = scored(capsys, *flags, tiny / "train")[0]["notes"]
-    assert "6 of the all classes were trained on" in note
+    assert "trained on 6 of these 6 classes" in note
     for number, folder in enumerate((tiny / "train").iterdir()):
         shutil.copytree(folder, tmp_path / str(number))
     assert "72 of the 72" in refusal(evaluate.main, [*flags, tmp_path])
@@ -75,7 +75,9 @@ def test_what_the_starting_weights_saw_counts_too(runs, tiny, tmp_path, capsys):
     write_classes(source / "val", "test", 3, 8)
     write_classes(source / "test", "train", 3, 8)  # which the starting weights were trained on
     command = quick("dcap", source, tmp_path / "run", f"--init {runs / 'dcap'} --report test")
-    assert "24 of the 24 test images are copies" in refusal(train.main, command)
+    assert "trained on 3 of these 3 classes, including copies of 24" in str(train.train(command)[0]["notes"])
+    shutil.rmtree(tmp_path / "run")
+    capsys.readouterr()
 
     demo = data.load_split("demo", "train")
     for path in (source / "test").glob("*/*"):  # other images of the same classes
@@ -83,4 +85,4 @@ def test_what_the_starting_weights_saw_counts_too(runs, tiny, tmp_path, capsys):
     for _ in range(2):
         train.main(command)
         out, err = capsys.readouterr()
-        assert "3 of the test classes were trained on" in out and "trained on" in err.partition("steps 0 to")[0]
+        assert "trained on 3 of these 3 classes, so" in out and "trained on" in err.partition("steps 0 to")[0]

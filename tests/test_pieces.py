@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import argv, methods, state
+from conftest import argv, state
 from torch.testing import assert_close
 
 import data
@@ -172,7 +172,7 @@ def test_views_round_to_whole_patches():
     assert [view["size"] for view in hct.feed("stage1", hct.Settings())["views"]] == [224, 96]
     assert [view["size"] for view in hct.feed("stage1", hct.Settings(patch=14))["views"]] == [224, 98]
     assert hct.Settings(image_size=84).view_size() == 80
-    with pytest.raises(ValueError, match="no multiple of the patch"):
+    with pytest.raises(ValueError, match="not a multiple of the patch"):
         lively_phase()[0].student(torch.zeros(1, 3, 18, 18))
 
 
@@ -264,12 +264,6 @@ def test_the_plain_and_the_fast_pooling_have_the_same_defaults():
         spectral.algorithm_1(tokens[0], logits[0], adjacency, 17),
         spectral.spectral_pool(tokens, logits, adjacency, 17)[0][0],
     )
-
-
-@methods
-def test_the_default_settings_are_the_paper_preset(method, tmp_path):
-    run = train.plan([method, "--preset", "paper", "--out", tmp_path])
-    assert run.settings == run.method.Settings()
 
 
 @cases(("given", "trains"), [("nothing", True), ("backbone", True), ("", False)])

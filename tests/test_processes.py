@@ -1,7 +1,6 @@
 """Several processes, signals, devices, and a machine that fails."""
 
 import contextlib
-import http.server
 import json
 import math
 import os
@@ -20,10 +19,8 @@ from conftest import (
     ROOT,
     argv,
     assert_same_run,
-    cuda,
     full_disk,
     make_comparable,
-    methods,
     phases,
     posix,
     quick,
@@ -31,6 +28,7 @@ from conftest import (
     scored,
     set_up,
     state,
+    torchrun,
 )
 from torch.testing import assert_close
 
@@ -38,23 +36,13 @@ import data
 import dcap
 import evaluate
 import hct
-import spectral
+import readers
 import train
-from harness import cli, processes
+from harness import cli, files, processes, recorder
 from harness import runs as stored
-from test_all import TINY_HCT, cases, pooling_inputs
+from harness.methods import METHODS
+from test_all import cases
 from tools import reproduce
-
-
-def torchrun(ranks):
-    """What stands between `python` and a script, to run it in `ranks` processes."""
-    flags = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node {ranks}"
-    return flags.split() if ranks > 1 else []
-
-
-def free_port():
-    with http.server.HTTPServer(("127.0.0.1", 0), None) as server:
-        return str(server.server_port)
 
 
 def launch(arguments):
@@ -78,20 +66,20 @@ def wait_for_step(process, folder, name, step):
 
 def two_ranks(source, out):
     """What each process of `test_two_processes` runs under torchrun."""
-    rank, save = os.environ["RANK"], stored.Recorder.save
+    rank, save = os.environ["RANK"], recorder.Recorder.save
 
     def save_everywhere(self, *arguments, **options):
         torch.save(self.phase.state_dict(), self.run.folder / f"{self.name}.rank{rank}")
         save(self, *arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stored.Recorder, "save", save_everywhere)
+        patch.setattr(recorder.Recorder, "save", save_everywhere)
         for method in PHASES:  # as users run it: drop path on, batch norm on batch statistics
             train.train(argv(method, source, f"{out}/{method}-usual"))
         make_comparable(patch)
         for method in PHASES:
             train.train(argv(method, source, f"{out}/{method}", f"{COMPARABLE[method]} --accumulate 2 --report test"))
-            for phase in stored.METHODS[method].PHASES:
+            for phase in METHODS[method].PHASES:
                 train.train(argv(method, source, f"{out}/{phase}", f"{COMPARABLE[method]} --max-steps 3"))
                 if phase in ("finetune", "stage2"):  # the whole first phase, then part of the second
                     train.train(
@@ -102,7 +90,7 @@ def two_ranks(source, out):
         patch.setitem(reproduce.TABLES, "tiny", [reproduce.Row("row", " ".join(argv("dcap", source, "unused")))])
         patch.setattr(cli, "command", contextlib.nullcontext)  # which would part the processes
         if int(rank):
-            patch.setattr(stored, "write", None)  # rank 0 alone may write
+            patch.setattr(files, "write", None)  # rank 0 alone may write
         reproduce.main(["tiny", "--runs", out, "--results", out])
     train.main(argv("dcap", source, f"{out}/odd", "--batch-size 15"))
 
@@ -117,12 +105,12 @@ def test_two_processes(tiny, tmp_path, monkeypatch, capsys):
     for method, names in PHASES.items():
         one = tmp_path / f"{method}-one"
         train.main(argv(method, tiny, one, COMPARABLE[method]))
-        for phase in stored.METHODS[method].PHASES:  # two processes began these
+        for phase in METHODS[method].PHASES:  # two processes began these
             train.main(argv(method, tiny, tmp_path / phase, COMPARABLE[method]))
         for name in names:
             for run in (method, f"{method}-usual"):
                 assert_close(*(torch.load(tmp_path / run / f"{name}.rank{r}") for r in (0, 1)), rtol=0, atol=0)
-            for run in (method, *stored.METHODS[method].PHASES):
+            for run in (method, *METHODS[method].PHASES):
                 assert_close(state(tmp_path / run, name), state(one, name), atol=1e-4, rtol=0)
         together = [row for row in json.loads((tmp_path / method / "results.json").read_text()) if row["chosen"]]
         assert [r["accuracy"] for r in scored(capsys, tmp_path / method)] == pytest.approx(
@@ -177,72 +165,6 @@ def test_kill_9_at_five_moments(method, name, runs, tiny, tmp_path):
         assert process.communicate() and process.returncode == -signal.SIGKILL
         train.main(argv(method, tiny, out))
         assert_same_run(out, runs / method, method)
-
-
-@cuda
-@phases
-@cases("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_cuda_agrees_with_the_cpu_and_never_synchronises(method, name, dtype, tiny):
-    losses = []
-    for device, each in ((CPU, torch.float32), (torch.device("cuda"), dtype)):
-        phase, batches = set_up(method, name, tiny, COMPARABLE[method], device)
-        stepper = train.Stepper(phase, device, each)
-        losses.append(stepper(batches[0], batches.views, 0)["loss"].cpu())
-    assert_close(*losses, rtol=0.02, atol=0)
-    torch.cuda.set_sync_debug_mode("default" if name == "stage2" else "error")  # only pooling may wait
-    try:
-        stepper(batches[1], batches.views, 1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@cuda
-@methods
-def test_cuda_run_resumes_on_the_cpu(method, tiny, tmp_path):
-    train.main(argv(method, tiny, tmp_path, "--device cuda --precision float16 --max-steps 3 --report test"))
-    train.main(argv(method, tiny, tmp_path))
-    assert evaluate.read_checkpoint(tmp_path / f"{PHASES[method][-1]}-last.pt")["step"] == 8
-
-
-@cuda
-@cases("solver", ["eigh", "filter"])
-def test_cuda_pooling_gives_the_cpus_partition(solver):
-    inputs = pooling_inputs()
-    on_gpu = spectral.spectral_pool(*(x.cuda() for x in inputs), 9, solver)
-    assert_close(on_gpu, spectral.spectral_pool(*inputs, 9, solver), check_device=False)
-
-
-@phases
-def test_a_step_stays_on_the_device_and_never_reads_from_it(method, name, tiny, monkeypatch):
-    # Meta tensors have no values, so .item() fails; and the mode below refuses to mix devices.
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    phase, batches = set_up(method, name, tiny, "--pooling grid" * (method == "hct"), "meta")
-    batch, optimizer = batches[0], phase.make_optimizer()
-
-    class OneDevice(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            tensors = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.ndim]
-            assert len({x.device for x in tensors}) <= 1, function
-            return function(*args, **(kwargs or {}))
-
-    with OneDevice():
-        loss, terms = phase(data.finish(batch, batches.views, "meta"), batch.labels.to("meta"), 0)
-        loss.backward()
-        phase.update(optimizer, 0, take_step=lambda: None)
-    assert loss.is_meta and all(term.is_meta for term in terms.values())
-
-
-@cases("solver", ["eigh", "filter"])
-def test_pooling_and_scoring_make_no_tensor_on_the_default_device(solver):
-    cascade, images = hct.Cascade(hct.Settings(**TINY_HCT, solver=solver)).eval(), torch.randn(12, 3, 16, 16)
-    labels = torch.arange(12) % 3
-
-    def work():
-        return [evaluate.task_accuracies(cascade(images), labels, 2, 2, q, 5, "linear") for q in (None, 1)]
-
-    with torch.device("meta"):  # these need values, so turn the test round: the data is on the "other" device
-        inside = work()
-    assert_close(inside, work())
 
 
 def test_two_runs_cannot_share_a_folder(tiny, tmp_path):
@@ -306,6 +228,14 @@ def test_each_rank_gets_its_own_card_and_its_share_of_the_jobs_cores(monkeypatch
     assert processes.start("cuda")[1] == 3
 
 
+@posix
+def test_workers_never_come_from_a_fork_server(tiny, monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none=False: "forkserver")
+    monkeypatch.setattr(data.Batches, "__getitem__", lambda *_: data.Batch(torch.tensor(os.getppid()), [], [], []))
+    with processes.loading(set_up("dcap", "pretrain", tiny)[1], range(1), 1, CPU) as loader:
+        assert next(loader).labels == os.getpid()
+
+
 def test_embedding_starts_no_process(runs, tiny, monkeypatch):
     monkeypatch.delattr("multiprocessing.process.BaseProcess.start")
     model, split = evaluate.load_model(runs / "dcap"), data.load_split(tiny, "val")
@@ -313,7 +243,7 @@ def test_embedding_starts_no_process(runs, tiny, monkeypatch):
 
 
 def test_the_cache_has_a_flag(tiny):
-    for extra, kept in (("", True), ("--cache-gb 0.001", True), ("--cache-gb 0.0001", False)):
+    for extra, kept in (("", True), ("--cache-gb 0.001", True), ("--cache-gb 0.00001", False)):
         splits = train.plan(argv("dcap", tiny, "unused", extra)).splits
         assert (splits["train"].pixels is not None) == kept
 
@@ -359,7 +289,7 @@ def with_fault(source, out, fault):
 
     def faulty_fetch(batches, step):  # in a worker
         if is_last and step == 5 and fault == "file":
-            data.open_image(f"{source}/gone.png")
+            readers.open_image(f"{source}/gone.png")
         if is_last and step == 5 and fault == "shm":
             torch.Tensor.share_memory_ = torch.UntypedStorage._share_fd_cpu_ = full
         return fetch(batches, step)

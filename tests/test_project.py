@@ -15,6 +15,7 @@ from conftest import COMPARABLE, PHASES, ROOT, python, set_up
 import data
 import evaluate
 import train
+from harness import checkpoints
 from harness import runs as stored
 from test_all import cases
 from tools import reproduce
@@ -25,7 +26,7 @@ COPIED_ALONE = ("spectral", "hct", "dcap", "data")
 IMPORTS = {
     "spectral": set(),
     "dcap": set(),
-    "data": set(),
+    "data": {"readers"},
     "hct": {"spectral"},
     "evaluate": {"data", "harness"},
     "train": {"data", "evaluate", "harness"},
@@ -47,18 +48,29 @@ def test_the_import_graph(name):
 
 def test_the_harness_imports_neither_command():
     files = list((ROOT / "harness").glob("*.py"))
-    assert set().union(*map(imports, files)) - {file.stem for file in files} == {*COPIED_ALONE, "Record", "Refusal"}
+    assert set().union(*map(imports, files)) - {file.stem for file in files} == {
+        *COPIED_ALONE,
+        "readers",
+        "Refusal",
+        "say",
+    }
+
+
+def test_the_readers_import_nothing_else_of_the_project():
+    files = list((ROOT / "readers").glob("*.py"))
+    assert set().union(*map(imports, files)) <= {file.stem for file in files}
 
 
 @cases("name", IMPORTS)
 def test_a_copied_file_runs_its_example_and_imports_quietly(name, tmp_path):
-    needed = {name} | IMPORTS[name] | (set(COPIED_ALONE) if "harness" in IMPORTS[name] else set())
+    needed = {name} | IMPORTS[name] | ({*COPIED_ALONE, "readers"} if "harness" in IMPORTS[name] else set())
     for folder in (tmp_path / "loose", tmp_path / "theirs"):
         folder.mkdir()
-        for file in needed - {"harness"}:
-            shutil.copy(ROOT / f"{file}.py", folder)
-        if "harness" in needed:
-            shutil.copytree(ROOT / "harness", folder / "harness")
+        for part in needed:
+            if (ROOT / part).is_dir():
+                shutil.copytree(ROOT / part, folder / part)
+            else:
+                shutil.copy(ROOT / f"{part}.py", folder)
     python(
         "-I",
         "-c",
@@ -88,7 +100,7 @@ def test_the_examples_in_the_docs_run(monkeypatch):
 
 @cases(("method", "features"), [("hct", "student"), ("dcap", "embeddings")])
 def test_the_one_line_that_the_docs_add_is_trained_and_logged(method, features, tiny, monkeypatch):
-    (line,) = re.findall(r"```py\n(.*)\n", (ROOT / "docs/copying.md").read_text(encoding="utf-8"))
+    (line,) = re.findall(r"```py\n(losses.*)\n", (ROOT / "docs/copying.md").read_text(encoding="utf-8"))
     source, anchor = (ROOT / f"{method}.py").read_text(encoding="utf-8"), "loss = torch.stack([weight * term"
     edited = types.ModuleType(f"edited_{method}")
     monkeypatch.setitem(sys.modules, edited.__name__, edited)
@@ -141,7 +153,7 @@ def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_
         today["epsilon"] = checkpoint["settings"]["epsilon"]
     assert checkpoint["settings"] == today
     for path in folder.glob("*.pt"):
-        assert "'/" not in repr(stored.read_checkpoint(path)["run"])  # no absolute path
+        assert "'/" not in repr(checkpoints.read_checkpoint(path)["run"])  # no absolute path
 
 
 @cases("path", sorted(ROOT.glob("weights/*/*.pt")), ids=lambda path: f"{path.parent.name}/{path.stem}")
@@ -153,3 +165,17 @@ def test_shipped_weights_tell_drawn_shapes_apart_as_they_did_when_shipped(path):
     accuracy = 100 * evaluate.task_accuracies(features, split.labels, tasks=500).mean()
     expected = json.loads((ROOT / "tests/fixtures/shipped.json").read_text())
     assert accuracy == pytest.approx(expected[f"{path.parent.name}/{path.name}"], abs=0.1)
+
+
+@pytest.mark.slow
+def test_mypy_rejects_misspellings_at_the_seams(tmp_path):
+    api = pytest.importorskip("mypy.api")
+    misspelt = ["phase.epoch_stepz", "run.method.fead", 'checkpoint["stepz"]', 'result["acuracy"]', "run.settings.lr"]
+    (tmp_path / "mine.py").write_text(
+        "from harness import checkpoints, methods, results, runs\n"
+        "def f(phase: methods.Phase, run: runs.Run, checkpoint: checkpoints.Checkpoint, "
+        "result: results.Result) -> None:\n"
+        + "".join(f"    {expression}\n" for expression in ["phase.epoch_steps", *misspelt])
+    )
+    report, _, _ = api.run(["--config-file", str(ROOT / "pyproject.toml"), str(tmp_path / "mine.py")])
+    assert re.findall(r"mine.py:(\d+): error", report) == ["4", "5", "6", "7", "8"], report

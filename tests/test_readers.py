@@ -21,6 +21,7 @@ from conftest import REAL, Trap, listing, noise, real_data, write_images
 from PIL import Image
 
 import data
+import readers
 from test_all import cases
 
 
@@ -41,8 +42,8 @@ def test_a_messy_folder(tmp_path, capsys):
     (tmp_path / "猫/IMG_1.HEIC").write_bytes(b"x")
     (tmp_path / "猫/IMG_2").write_bytes(b"\0\0\0\x18ftypheic")
     (tmp_path / "猫/trip/loop").symlink_to(tmp_path / "猫")
-    found = {label: [Path(file).name for file in files] for label, files in data.read_examples(tmp_path).items()}
-    assert found == {"café": ["é.png"], "猫": ["A.JPG", "b.PNG", "no suffix", "c.png"]}
+    found = listing(data.from_rows(readers.read_examples(tmp_path)))
+    assert found == [("café", "é.png"), ("猫", "A.JPG"), ("猫", "b.PNG"), ("猫", "no suffix"), ("猫", "c.png")]
     assert re.search(r"1 images cannot be decoded.*IMG_1.HEIC\n.*4 other files.*IMG_2", capsys.readouterr().err)
 
 
@@ -113,7 +114,7 @@ def test_csv(text, place, tmp_path):
         (b"filename,label\na.png,eel", "in both"),
         (b"filename,label\na.png,Eel", "only in letter case"),
         (b"filename,label\na.png,N/A", "has no label"),
-        (b"filename,label,class\na.png,cat,dog", "each column once"),
+        (b"filename,label,class\na.png,cat,dog", "columns label and class"),
         (b"filename,label,split\na.png,cat,test", "the split is 'test'"),
         ("filename,label".encode("utf-16"), "UTF-8"),
         (b"filename,label\na.png,fox,red\nc.png,cat", "more cells than the header"),
@@ -199,10 +200,12 @@ def test_download(fault, cifar, tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(data, "CIFAR_URL", f"http://127.0.0.1:{server.server_port}/cifar")
-        monkeypatch.setattr(data, "CIFAR_MD5", hashlib.md5(b"" if fault == "checksum" else content).hexdigest())
+        monkeypatch.setattr(readers.cifar, "URL", f"http://127.0.0.1:{server.server_port}/cifar")
+        monkeypatch.setattr(readers.cifar, "MD5", hashlib.md5(b"" if fault == "checksum" else content).hexdigest())
         monkeypatch.setattr(
-            data, "download", functools.partial(data.download, timeout=0.3 if fault == "stalled" else 9)
+            readers.cifar,
+            "download",
+            functools.partial(readers.cifar.download, timeout=0.3 if fault == "stalled" else 9),
         )
         if fault:
             with pytest.raises(ValueError, match="by hand and put it at .*cifar-100-python.tar.gz"):
@@ -215,7 +218,7 @@ def test_download(fault, cifar, tmp_path, monkeypatch):
 
 def test_a_pickle_cannot_run_code(tmp_path):
     with pytest.raises(ValueError, match="asks to run .*mkdir"):
-        data.unpickle(io.BytesIO(pickle.dumps(Trap(tmp_path / "ran"))), "x.pkl")
+        readers.cifar.unpickle(io.BytesIO(pickle.dumps(Trap(tmp_path / "ran"))), "x.pkl")
     assert not (tmp_path / "ran").exists()
 
 
@@ -282,15 +285,15 @@ def test_files_named_after_the_splits_are_read(layout, place, tmp_path):
     ("file", "content", "message"),
     [
         ("test.xlsx", "PK", "test.xlsx may hold a split"),
-        ("test.json", "{", "is no JSON"),
-        ("test.json", '{"annotations": []}', "is no JSON"),
-        ("test.json", '{"image_names": ["a"], "image_labels": []}', "is no JSON"),
+        ("test.json", "{", "is not JSON"),
+        ("test.json", '{"annotations": []}', "is not JSON"),
+        ("test.json", '{"image_names": ["a"], "image_labels": []}', "is not JSON"),
         ("test.json", '["owl"]', "'owl', but no class folder"),
         ("test.txt", "eel/a eel.png 0\nnot a row", "line 2"),
         ("test.txt", "fox/a eel.png 0", "0 images"),
         ("train_test_split.txt", "1 0", "may hold a split"),
         ("test.txt", "\n", "lists nothing"),
-        ("labels.csv", "filename,label", "lists nothing"),
+        ("test.csv", "filename,label", "lists nothing"),
         ("test.json", '{"image_names": ["eel/a eel.png"], "image_labels": [null]}', "has no label"),
     ],
 )
@@ -322,7 +325,7 @@ def test_one_table_of_labels(column, tmp_path):
         for file in list(folder.iterdir()):
             file.rename(folder.parent / file.name)
         folder.rmdir()
-    rows = [f"{i};{file};{name};{split.title()}" for split in wanted for i, (name, file) in enumerate(wanted[split])]
+    rows = [f"7;{file};{name};{split.title() if column else ''}" for split in wanted for name, file in wanted[split]]
     (tmp_path / "Labels.csv").write_text("\n".join([f"id;Image;Class;{'Split' if column else 'note'}", *rows]))
     assert read_all(tmp_path) == (wanted if column else drawn) and wanted != drawn
     assert ("2 of 6 classes, by our own draw" in str(data.load_split(tmp_path, "val").notes)) != column
@@ -410,7 +413,7 @@ def test_files_of_unknown_kinds_are_counted(tmp_path, capsys):
 
 def test_a_fingerprint_knows_contents_and_classes_but_no_place(tmp_path):
     def fingerprint(root):
-        return data.load_split(root, "all").decoded().survey["fingerprint"]
+        return data.load_split(root, "all").decoded().summary["fingerprint"]
 
     zoo(tmp_path / "a")
     first = fingerprint(tmp_path / "a")

@@ -31,8 +31,9 @@ import data
 import dcap
 import evaluate
 import train
-from harness import cli, planning
+from harness import benchmarks, checkpoints, cli
 from harness import runs as stored
+from harness.methods import METHODS
 from test_all import cases
 from tools import export
 
@@ -77,7 +78,7 @@ def test_training_never_sees_held_out_or_test_images(tiny, tmp_path, monkeypatch
 @methods
 @cases("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_resuming_is_bit_identical(method, workers, runs, tiny, tmp_path):
-    first, second = stored.METHODS[method].PHASES
+    first, second = METHODS[method].PHASES
     for extra in ("--max-steps 3", f"--phase {first}", "--max-steps 5", ""):  # 3 and 5 are mid-epoch
         train.main(argv(method, tiny, tmp_path, f"{extra} --workers {workers} --log-every 1"))
         assert evaluate.load_model(tmp_path)(torch.zeros(1, 3, 16, 16)).isfinite().all()
@@ -103,7 +104,7 @@ def test_a_finished_run_is_left_alone_and_a_changed_one_refused(method, runs, ti
     assert "±" in capsys.readouterr().out
     assert "another run, with --seed 0" in refusal(train.main, argv(method, tiny, runs / method, "--seed 1"))
     assert "other data than the run's" in refusal(train.main, argv(method, "demo", runs / method))
-    second = stored.METHODS[method].PHASES[1]
+    second = METHODS[method].PHASES[1]
     assert f"with --{second}-lr" in refusal(train.main, argv(method, tiny, runs / method, f"--phase {second} --lr 0.5"))
     assert "holds a run of" in refusal(train.main, argv({"hct": "dcap", "dcap": "hct"}[method], tiny, runs / method))
     assert files() == before
@@ -112,7 +113,7 @@ def test_a_finished_run_is_left_alone_and_a_changed_one_refused(method, runs, ti
 @cases("gone", ["*-last.pt", "stage2-last.pt"])
 def test_best_checkpoints_alone_are_not_trained_over(gone, runs, tiny, tmp_path):
     out = shutil.copytree(runs / "hct", tmp_path / "run", ignore=shutil.ignore_patterns(gone, "*.json*"))
-    assert "-last.pt to go on from" in refusal(train.main, argv("hct", tiny, out))
+    assert "-last.pt to resume from" in refusal(train.main, argv("hct", tiny, out))
 
 
 def test_the_second_phase_remembers_the_firsts_flags(tiny, tmp_path):
@@ -193,7 +194,7 @@ def test_a_seeded_split_is_recorded_whole(tmp_path):
     train.main(argv("dcap", source, tmp_path / "run", "--max-steps 1 --phase pretrain"))
     wanted = data.load_split(source, "test").classes
     write_images(source, *(f"new{i}/1.png" for i in range(9)))
-    assert planning.split_to_score(stored.open_run(tmp_path / "run"), "test", None).classes == wanted
+    assert benchmarks.split_to_score(stored.open_run(tmp_path / "run"), "test", None).classes == wanted
 
 
 @methods
@@ -204,7 +205,7 @@ def test_every_flag_has_help_and_passes_through_torchrun(method):
         flags = [flag for action in parser._actions[1:] for flag in action.option_strings]
         assert all(action.help for action in parser._actions) and "default" in parser.format_help()
         assert get_args_parser().parse_args(["train.py", *flags]).training_script_args == flags
-    declared = {cli.flag(f.name) for f in dataclasses.fields(stored.METHODS[method].Settings)}
+    declared = {cli.flag(f.name) for f in dataclasses.fields(METHODS[method].Settings)}
     assert declared <= set(cli.train_parser("", method).format_help().replace(",", " ").split())
 
 
@@ -309,16 +310,17 @@ def test_a_command_never_gets_the_table_of_one_with_more_flags(flag, runs, tiny,
 
 def test_a_result_says_when_the_code_has_changed(runs, tiny, tmp_path, monkeypatch, capsys):
     run = shutil.copytree(runs / "dcap", tmp_path / "run")
-    assert len(stored.source_hash()) == 12 and stored.open_run(run)["source"] == stored.source_hash()
+    assert len(checkpoints.source_hash()) == 12 and stored.open_run(run)["source"] == checkpoints.source_hash()
     train.main(argv("dcap", tiny, run))
     assert "code has changed" not in capsys.readouterr().out
-    shutil.copytree(ROOT / "harness", tmp_path / "harness")
+    for folder in ("harness", "readers"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)
-    monkeypatch.setattr(stored, "__file__", str(tmp_path / "harness/runs.py"))
-    assert stored.source_hash.__wrapped__() == stored.source_hash()  # the place does not matter
+    monkeypatch.setattr(checkpoints, "__file__", str(tmp_path / "harness/checkpoints.py"))
+    assert checkpoints.source_hash.__wrapped__() == checkpoints.source_hash()  # the place does not matter
     (tmp_path / "dcap.py").write_text((ROOT / "dcap.py").read_text("utf-8").replace("0.9", "0.8"), "utf-8")
-    monkeypatch.setattr(stored, "source_hash", stored.source_hash.__wrapped__)
+    monkeypatch.setattr(checkpoints, "source_hash", checkpoints.source_hash.__wrapped__)
     train.main(argv("dcap", tiny, run))
     assert "code has changed" in capsys.readouterr().out
 
@@ -344,11 +346,11 @@ def test_a_diverged_model_is_not_saved(tiny, tmp_path, monkeypatch):
 
 def test_an_edited_log_keeps_its_lines(tiny, tmp_path):
     train.main(quick("dcap", tiny, tmp_path, "--log-every 1"))
-    log, entries = tmp_path / "log.jsonl", export.read_log(tmp_path)
+    log, entries = tmp_path / "log.jsonl", stored.read_log(tmp_path)
     edited = "\ufeffmy first run\r\n\r\n" + log.read_text().replace("\n", " \r\n") + '{"phase": "pre'
     log.write_bytes(edited.encode())
     train.main(quick("dcap", tiny, tmp_path, "--max-steps 3"))
-    assert export.read_log(tmp_path)[:-2] == entries and "my first run\n" in log.read_text("utf-8")
+    assert stored.read_log(tmp_path)[:-2] == entries and "my first run\n" in log.read_text("utf-8")
 
 
 def test_init_from_other_data_pretrains_with_a_new_classifier(runs, tmp_path):

@@ -10,8 +10,9 @@ from conftest import CPU, ROOT, argv, methods, quick, set_up
 import data
 import evaluate
 import train
-from harness import cli, planning
-from harness import runs as stored
+from harness import cli
+from harness.methods import METHODS
+from harness.phases import make_batches
 from test_all import cases
 
 
@@ -53,7 +54,7 @@ SETTINGS = {
         "window": ("0.75", lambda p: (p.views[0].size, p.views[0].within, p.model.image_size), (12, 16, 16)),
         "held_out": (
             "0.25",
-            lambda p: (len(planning.make_batches(p.run, "pretrain")[1]), p.phase.epoch_steps),
+            lambda p: (len(make_batches(p.run, "pretrain")[1]), p.phase.epoch_steps),
             (18, 3),
         ),
         "weight_decay": ("0.2", lambda p: p.groups(0, "weight_decay"), [0.2, 0.2]),
@@ -178,7 +179,7 @@ def test_it_does_what_its_help_says(method, name, setting, tiny):
 def test_none_is_left_out(method):
     """A row that names a test counts only if that test exists, and sets the setting."""
     rows = {name: row for (owner, _), rows in SETTINGS.items() if owner == method for name, row in rows.items()}
-    assert {field.name for field in dataclasses.fields(stored.METHODS[method].Settings)} <= rows.keys()
+    assert {field.name for field in dataclasses.fields(METHODS[method].Settings)} <= rows.keys()
     source = "\n\n\n".join(path.read_text("utf-8") for path in [ROOT / "test_all.py", *ROOT.glob("tests/*.py")])
     for name, row in rows.items():
         if isinstance(row, str):

@@ -13,7 +13,7 @@ import dcap
 import hct
 import spectral
 import train
-from harness import planning
+from harness.phases import make_batches
 from test_all import (
     TINY_HCT,
     cases,
@@ -29,7 +29,7 @@ def test_a_step_at_the_papers_true_shapes(method, name):
     for module in phase.modules():
         if isinstance(module, hct.Block | dcap.Residual):
             module.register_forward_pre_hook(lambda _, inputs: shapes.add(tuple(inputs[0].shape[1:])))
-    batches = planning.make_batches(run, name)[0]
+    batches = make_batches(run, name)[0]
     weight = [p for p in phase.parameters() if p.requires_grad][0]
     before = weight.detach().clone()
     assert train.Stepper(phase, CPU, torch.float32)(batches[0], batches.views, phase.steps - 1)["loss"].isfinite()

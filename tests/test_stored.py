@@ -11,7 +11,6 @@ import evaluate
 import train
 from harness import runs as stored
 from test_all import cases
-from tools import export
 
 FIXTURES = ROOT / "tests/fixtures"  # format 1 was written by commit 4ec93d0, and format 2 by af934be
 EXPECTED = json.loads((FIXTURES / "format-1/expected.json").read_text())
@@ -24,7 +23,7 @@ def test_format_1_resumes_as_it_did_with_its_data_elsewhere(method, tiny, tmp_pa
     run = shutil.copytree(FIXTURES / "format-1" / method, tmp_path / "run")
     flags = "--log-every 1 --precision float32 --device cpu"
     rows = train.train([method, "--out", run, "--data", tiny, *flags.split()])
-    losses = [entry["loss"] for entry in export.read_log(run) if "loss" in entry]
+    losses = [entry["loss"] for entry in stored.read_log(run) if "loss" in entry]
     assert losses == pytest.approx(EXPECTED[method]["losses"], rel=1e-4)
     assert rows[0]["training"]["phases"][PHASES[method][1]][-1]["step"] == 3
 
@@ -38,7 +37,7 @@ def test_format_1_evaluates_as_it_did(method, tiny, capsys):
 def test_format_2_resumes_with_the_printed_epsilon_that_it_was_trained_with(tiny, tmp_path):
     run, expected = shutil.copytree(FIXTURES / "format-2/dcap", tmp_path / "run"), FIXTURES / "format-2/expected.json"
     train.train(["dcap", "--out", run, "--data", tiny, *"--log-every 1 --precision float32 --device cpu".split()])
-    losses = [entry["loss"] for entry in export.read_log(run) if "loss" in entry]
+    losses = [entry["loss"] for entry in stored.read_log(run) if "loss" in entry]
     assert losses == pytest.approx(json.loads(expected.read_text())["losses"], rel=1e-4)
     assert stored.open_run(run)["settings"]["epsilon"] == "printed"
 

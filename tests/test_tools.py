@@ -31,7 +31,7 @@ import data
 import evaluate
 import hct
 import train
-from harness import cli
+from harness import checkpoints, cli
 from harness import runs as stored
 from test_all import (
     TINY_HCT,
@@ -96,6 +96,38 @@ def test_dinov2_matches_the_transformers_package(source, tmp_path):
         assert_close(ours(images), theirs(pixel_values=images).pooler_output, atol=1e-4, rtol=0)
 
 
+@cases("source", ["safetensors", "bin", pytest.param("google/vit-base-patch16-224", marks=[network, pytest.mark.slow])])
+def test_a_vit_model_matches_the_transformers_package(source, tmp_path):
+    from safetensors.torch import load_file
+    from transformers import ViTConfig, ViTModel
+
+    mean, std, hub = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5), tmp_path / "hub"
+    if "/" not in source:
+        sizes = dict(hidden_size=24, intermediate_size=96, num_hidden_layers=2, num_attention_heads=3)
+        theirs = ViTModel(ViTConfig(**sizes, image_size=224, patch_size=32))
+        for name, parameter in theirs.named_parameters():  # tokens so small that LayerNorm's epsilon matters
+            parameter.data += 0.2 * torch.randn_like(parameter)
+            parameter.data *= 1e-3 if "embeddings" in name else 1
+        theirs.save_pretrained(hub)
+        mean, std = (0.1, 0.2, 0.3), (0.9, 0.5, 0.4)
+        (hub / "preprocessor_config.json").write_text(json.dumps(dict(image_mean=mean, image_std=std)))
+        if source == "bin":
+            torch.save(load_file(hub / "model.safetensors"), hub / "pytorch_model.bin")
+            (hub / "model.safetensors").unlink()
+        source = str(hub)
+
+    import_vit.main([source, "--out", str(tmp_path / "run")])
+    theirs, ours = ViTModel.from_pretrained(source).eval(), evaluate.load_model(tmp_path / "run")
+    images = data.to_float(torch.tensor(np.stack([photo(224), photo(224).rotate(30)])))
+    their_input = (images - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+    assert_close(ours(data.normalise(images)), theirs(their_input).last_hidden_state[:, 0], atol=1e-3, rtol=0)
+
+
+def test_another_kind_of_model_is_refused_before_its_weights_are_read(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "swin"}')
+    assert "model_type swin" in refusal(import_vit.main, [tmp_path, "--out", tmp_path / "run"])
+
+
 def test_pth_files_import_strictly(tmp_path):
     student, teacher = (hct.ViT(hct.Settings(**TINY_HCT), 2).eval() for _ in range(2))
     weights, images, path = student.state_dict(), torch.randn(2, 3, 16, 16), tmp_path / "vit.pth"
@@ -141,7 +173,7 @@ def test_an_exported_run_scores_the_same_and_is_never_overwritten(method, runs, 
     assert sorted(os.listdir(out)) == sorted(["log.jsonl", *(f"{name}-best.pt" for name in PHASES[method])])
     assert scored(capsys, out, "--data", tiny) == scored(capsys, runs / method)
     assert "check --data" in refusal(evaluate.main, [out])
-    assert "to go on from" in refusal(train.main, argv(method, tiny, out))
+    assert "to resume from" in refusal(train.main, argv(method, tiny, out))
     assert "not empty" in refusal(export.main, [runs / method, out])
 
 
@@ -179,9 +211,10 @@ def test_training_from_imported_weights(phase, tiny, tmp_path, capsys):
     assert_close(first, weights, atol=0.01, rtol=0)
     assert torch.equal(first["pos_embed"], weights["pos_embed"]) == (phase == "stage2")
     for run, flags in itertools.product(
-        ("run", "imported"), (["--data", tiny, "--way", 2], ["--support", tiny / "val", "--query", tiny / "val"])
+        ("run", "imported"),
+        (["--data", tiny, "--way", 2, "--tasks", 9], ["--support", tiny / "val", "--query", tiny / "val"]),
     ):
-        assert {row["outside_data"] for row in scored(capsys, tmp_path / run, "--tasks", 9, *flags)} == {"vit.pth"}
+        assert {row["outside_data"] for row in scored(capsys, tmp_path / run, *flags)} == {"vit.pth"}
 
 
 @methods
@@ -200,17 +233,19 @@ def test_cost_against_a_count_by_hand(runs, tmp_path, capsys):
     total, curve = cost.measure(runs / "dcap")
     assert total == pytest.approx(2 * epoch + finetunings)
     logged = [
-        entry["validation"][0] for entry in export.read_log(runs / "dcap") if "validation" in entry and entry["step"]
+        entry["validation"][0] for entry in stored.read_log(runs / "dcap") if "validation" in entry and entry["step"]
     ]
     assert_close(curve, [(epoch, logged[0]), (2 * epoch, logged[1]), (total, (logged[2] + logged[3]) / 2)])
 
     cost.main([str(runs / "dcap"), "--plot", str(tmp_path / "cost.png")])
     assert f"{total / 1e6:.3g} million" in capsys.readouterr().out and Image.open(tmp_path / "cost.png").width
-    assert "no run folder of DCAP" in refusal(cost.main, [runs / "hct"])
+    assert "not a run folder of DCAP" in refusal(cost.main, [runs / "hct"])
 
-    checkpoint = stored.read_checkpoint(runs / "dcap" / "finetune-1shot-last.pt")
+    checkpoint = checkpoints.read_checkpoint(runs / "dcap" / "finetune-1shot-last.pt")
     views = {**checkpoint["settings"], "mirror_pooling": True}  # no part of training
-    assert cost._step_cost({**checkpoint, "settings": views}) == cost._step_cost(checkpoint)
+    assert cost._step_cost("finetune-1shot", {**checkpoint, "settings": views}) == cost._step_cost(
+        "finetune-1shot", checkpoint
+    )
 
 
 def test_reproduce_runs_resumes_and_pairs(tiny, tmp_path, monkeypatch, capsys):
@@ -235,12 +270,12 @@ def test_reproduce_pairs_only_lines_that_share_their_tasks():
     def record(source, *accuracies):
         lines = itertools.product((1, 2), (1, 5))
         scores = [dict(data=source, stage=a, shot=b, tasks=2, queries=3, classifier="c") for a, b in lines]
-        return dict(scores=scores, tasks=torch.tensor(accuracies)[:, None].expand(4, 2) / 100)
+        return reproduce.Outcome(dict(scores=scores), torch.tensor(accuracies)[:, None].expand(4, 2) / 100)
 
     first, second, elsewhere = record("a", 10, 20, 13, 27), record("a", 11, 22, 16, 31), record("b", 1, 2, 3, 4)
     for each, wanted in ((first, [None, None, 3, 7]), (second, [1, 2, 3, 4]), (elsewhere, [None] * 4)):
         reproduce.compare(each, first, "first")
-        assert [score.get("difference") for score in each["scores"]] == wanted
+        assert [score.get("difference") for score in each.record["scores"]] == wanted
 
 
 def test_every_table_row_is_a_valid_command(runs):
@@ -290,7 +325,7 @@ def test_a_look_alike_of_the_authors_two_files_gives_their_features_by_their_pro
 )
 def test_a_vit_with_layer_scale_imports_in_any_wrapping(wrap, tmp_path, capsys):
     vit, other = (hct.ViT(hct.Settings(**TINY_HCT), 2).eval() for _ in range(2))
-    weights = dict(vit.state_dict(), mask_token=torch.zeros(1, 16))
+    weights = dict(vit.state_dict(), mask_token=torch.zeros(1, 16), masked_embed=torch.zeros(1, 16))
     for index, block in enumerate(vit.blocks):
         for number, layer in ((1, block.attn["proj"]), (2, block.mlp["fc2"])):
             scale = weights[f"blocks.{index}.ls{number}.gamma"] = 0.2 + torch.rand(16)

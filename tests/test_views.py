@@ -10,6 +10,7 @@ from PIL import Image, ImageFilter, ImageOps
 from torch.testing import assert_close
 
 import data
+import readers
 from test_all import cases
 from tools import baselines
 
@@ -62,7 +63,7 @@ def test_each_change_comes_with_its_chance():
 def test_resizing_against_pillow(width, size):
     image = photo(100).crop((0, 0, width, 3 * width // 4))
     wanted = image.resize((size, size), Image.Resampling.BICUBIC)
-    assert np.abs(data.resize(np.array(image), size, size) - np.array(wanted).astype(int)).max() <= 2
+    assert np.abs(readers.resize(np.array(image), size, size) - np.array(wanted).astype(int)).max() <= 2
 
 
 def test_evaluation_resizes_to_256_and_crops_224():
@@ -74,7 +75,7 @@ def test_evaluation_resizes_to_256_and_crops_224():
 
 
 def test_random_crops_cover_their_range(monkeypatch):
-    monkeypatch.setattr(data, "resize", lambda crop, *_: crop)
+    monkeypatch.setattr(readers, "resize", lambda crop, *_: crop)
     image, view = np.dstack([*np.mgrid[:200, :200]] * 2), data.View(8, area=(0.05, 0.4))
     crops = [data.random_crop(image, view, row) for row in np.random.default_rng(0).random((3000, 32)).tolist()]
     h, w = np.array([crop.shape[:2] for crop in crops]).T
@@ -121,7 +122,7 @@ def test_processes_share_out_one_batch(episode):
 
 
 def test_the_smallest_crop_of_a_shrunk_photo_fills_its_view(monkeypatch):
-    monkeypatch.setattr(data, "resize", lambda crop, *_: crop)
+    monkeypatch.setattr(readers, "resize", lambda crop, *_: crop)
     view = data.View(96, area=(0.05, 0.4))
     image = np.zeros((view.side_needed(), view.side_needed(), 3))
     assert min(data.random_crop(image, view, [0.0] * 23).shape[:2]) == 96

@@ -77,13 +77,15 @@ def linear_classifier(support: Tensor, labels: Tensor, original: bool = False) -
         batches = [batch for _ in range(300) for batch in torch.randperm(len(x)).split(4)]
         options: dict[str, Any] = dict(lr=0.01, momentum=0.9, dampening=0.9)
     else:
-        row = F.normalize(torch.stack([x[labels == c].mean(dim=0) for c in range(way)]) - x.mean(dim=0)) / 3**0.5
+        means = torch.stack([x[labels == c].mean(dim=0) for c in range(way)])
+        row = F.normalize(means - means.mean(dim=0)) / 3**0.5
         batches, options = [torch.arange(len(x))] * 100, dict(lr=min(0.03 * math.ceil(len(x) / 4), 1))
     length = row.norm(dim=1, keepdim=True)
     optimizer = torch.optim.SGD([row.requires_grad_(), length.requires_grad_()], weight_decay=1e-3, **options)
+    class_weights = 1 / labels.bincount()  # so that every class counts the same
     for batch in batches:
         optimizer.zero_grad()
-        F.cross_entropy(2 * x[batch] @ (length * F.normalize(row)).T, labels[batch]).backward()
+        F.cross_entropy(2 * x[batch] @ (length * F.normalize(row)).T, labels[batch], class_weights).backward()
         optimizer.step()
     weights: Tensor = (length * F.normalize(row)).detach()
     return weights

@@ -33,14 +33,15 @@ from . import baselines
 
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
+    import dcap
     import evaluate
     import hct
     import spectral
     import train
-    from harness import cli, planning, processes
+    from harness import cli, phases, processes, readers
 else:  # installed
-    from .. import data, evaluate, hct, spectral, train
-    from ..harness import cli, planning, processes
+    from .. import data, dcap, evaluate, hct, spectral, train
+    from ..harness import cli, phases, processes, readers
 
 Job = Callable[[], object]
 Side = Callable[[torch.device], Job]  # sets a job up, in the process that will run it
@@ -178,8 +179,8 @@ def training_job(command: str, how: str, device: torch.device) -> Job:
     """
     run = train.plan([*command.split(), "--out", os.devnull])
     name, split = run.phases[0], run.splits["train"]
-    phase = run.method.make_phase(name, run.settings, len(split.classes), len(split)).to(device)
-    batches, _ = planning.make_batches(run, name)
+    phase = run.method.make_phase(name, run.settings, len(split.classes), len(split), {}).to(device)
+    batches, _ = phases.make_batches(run, name)
     batch, dtype = batches[0], run.dtype
     if how == "plain":
         return _plain_step(phase, run.settings, batch, batches.views, dtype, device)
@@ -273,7 +274,7 @@ def cropping_job(how: str, device: torch.device) -> Job:
     folder, files = _write_photos(32, (480, 480))
     if how == "plain":
         return lambda: (folder, [baselines.multi_crop(Image.open(file).convert("RGB")) for file in files])
-    batches = data.Batches(data.from_rows(data.Row(file, "") for file in files), _paper_views(), batch_size=32)
+    batches = data.Batches(data.from_rows(readers.Row(file, "") for file in files), _paper_views(), batch_size=32)
     return lambda: (folder, data.finish(batches[0], batches.views, device))
 
 
@@ -284,11 +285,24 @@ def _photo_job(how: str, file: str, epochs: int, device: torch.device) -> Job:
     side = max(view.side_needed() for view in views) if how == "ours" else 0
 
     def job() -> None:
-        batches = data.Batches(data.from_rows([data.Row(file, "")]).decoded(side), views, batch_size=1)
+        batches = data.Batches(data.from_rows([readers.Row(file, "")]).decoded(side), views, batch_size=1)
         for epoch in range(epochs):
             batches[epoch]
 
     return job
+
+
+def _imagenet_job(how: str, files: list[str], device: torch.device) -> Job:
+    """One core loads a batch for DCAP's `paper` pretraining, either from the cache or from the files."""
+    torch.set_num_threads(1)
+    feed = dcap.feed("pretrain", dcap.Settings())
+    views = [data.View(**view) for view in feed["views"]]
+    split = data.from_rows(readers.Row(file, "") for file in files)
+    if how == "ours":
+        split = split.decoded(views[0].side_needed())
+    batches = data.Batches(split, views, feed["batch_size"])
+    kilobytes = 0 if split.pixels is None else len(split.pixels) / len(split) / 1000
+    return lambda: (batches[0], f"{kilobytes:.0f} kB of memory for each image")[1]
 
 
 def feeding(args: Any, device: torch.device) -> None:
@@ -298,6 +312,10 @@ def feeding(args: Any, device: torch.device) -> None:
     with folder:
         for title, epochs in (("Decode a 12-megapixel JPEG", 0), ("The same, and crop it for 10 epochs", 10)):
             compare(title, {how: partial(_photo_job, how, file, epochs) for how in ("whole", "ours")}, device)
+    folder, files = _write_photos(256, (500, 375))
+    with folder:
+        sides: dict[str, Side] = {how: partial(_imagenet_job, how, files) for how in ("from files", "ours")}
+        compare("Load DCAP's `paper` batch from JPEGs of 500 × 375", sides, device)
     for command in ("dcap --preset small", "dcap --preset small --phase finetune", "hct --preset small"):
         side = partial(training_job, f"{command} --precision {args.precision}", "fed")
         compare(f"`{command}`", {"ours": side}, device, rounds=10)

@@ -19,13 +19,11 @@ from PIL import Image
 from .export import whole_folder
 
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
-    import data
-    from harness import Refusal, cli
+    from harness import Refusal, cli, readers, say
 else:  # installed
-    from .. import data
-    from ..harness import Refusal, cli
+    from ..harness import Refusal, cli, readers, say
 
-# CIFAR-100 numbers its classes in alphabetical order. These are the ones that data.py does not name.
+# CIFAR-100 numbers its classes in alphabetical order. These are the ones that readers/cifar.py does not name.
 OTHER_CIFAR_CLASSES = (
     "apple aquarium_fish bottle bowl bridge bus can castle chair clock cloud couch cup dinosaur forest house keyboard "
     "lawn_mower lizard mountain mushroom oak_tree orange orchid palm_tree pear pine_tree plate ray road skyscraper "
@@ -37,13 +35,16 @@ def find_files(source: Path) -> dict[str, dict[str, Path]]:
     """Each split's files, by what they hold: "images" and "labels", or "both"."""
     found: dict[str, dict[str, Path]] = {}
     for path in sorted(source.glob("[!.]*")):
-        stem = data.key(path.stem)
+        stem = readers.comparable(path.stem)
         # ...train_phase_val and ...train_phase_test hold more images of the training classes.
-        if data.key(path.suffix) not in data.PICKLED or re.search("train_phase_(val|test)", stem):
+        if readers.comparable(path.suffix) not in readers.PICKLE_SUFFIXES or re.search("train_phase_(val|test)", stem):
             continue
-        if split := next((data.ALIASES[word] for word in re.split(r"[\W_]", stem) if word in data.ALIASES), None):
+        splits_named = filter(None, map(readers.split_named, re.split(r"[\W_]", stem)))
+        split = next(splits_named, None)
+        if split:
             role = "images" if "_images" in stem else "labels" if "_labels" in stem else "both"
-            if (other := found.setdefault(split, {}).setdefault(role, path)) != path:
+            other = found.setdefault(split, {}).setdefault(role, path)
+            if other != path:
                 raise Refusal(f"both {other} and {path} could be the {split} split: keep one")
     if not found:
         raise Refusal(f"{source} holds no pickled benchmark (see docs/data.md)")
@@ -53,7 +54,7 @@ def find_files(source: Path) -> dict[str, dict[str, Path]]:
 def load(path: Path) -> Any:
     """A pickle's content."""
     with path.open("rb") as file:
-        return data.unpickle(file, path)
+        return readers.cifar.unpickle(file, path)
 
 
 def stream_bgr(path: Path, count: int) -> Iterator[np.ndarray]:
@@ -70,11 +71,16 @@ def stream_bgr(path: Path, count: int) -> Iterator[np.ndarray]:
 
 def numbered_names(labels: Sequence[int], split: str) -> list[str]:
     """Names for classes that have only numbers: CIFAR's if they are a CIFAR benchmark's, else `val_007`."""
-    lists = [{s: set(names.split()) for s, names in benchmark.items()} for benchmark in data.CIFAR_CLASSES.values()]
-    cifar = sorted(set(OTHER_CIFAR_CLASSES.split()).union(*(names for each in lists for names in each.values())))
-    guess = [cifar[label] if 0 <= label < 100 else "" for label in labels]
-    known = [each.get(split) or set(cifar) - each["val"] - each["test"] for each in lists]
-    return guess if set(guess) in known else [f"{split}_{label:03}" for label in labels]
+    benchmarks = [readers.cifar.HELD_OUT_CLASSES[name] for name in ("cifar-fs", "fc100")]
+    held_out = " ".join(benchmark[part] for benchmark in benchmarks for part in ("val", "test"))
+    cifar_classes = sorted({*OTHER_CIFAR_CLASSES.split(), *held_out.split()})
+    guess = [cifar_classes[label] if 0 <= label < 100 else "" for label in labels]
+    for benchmark in benchmarks:
+        val, test = set(benchmark["val"].split()), set(benchmark["test"].split())
+        classes = {"train": set(cifar_classes) - val - test, "val": val, "test": test}
+        if set(guess) == classes[split]:
+            return guess
+    return [f"{split}_{label:03}" for label in labels]
 
 
 def read_split(files: dict[str, Path], split: str) -> tuple[Iterable[np.ndarray], list[str]]:
@@ -84,7 +90,7 @@ def read_split(files: dict[str, Path], split: str) -> tuple[Iterable[np.ndarray]
         names = {index: name for name, indices in content["class_dict"].items() for index in indices}
         return content["image_data"], [names[index] for index in range(len(content["image_data"]))]
     if "label_specific" in content:  # tieredImageNet, each image a PNG file's bytes
-        decoded = (np.asarray(data.open_image(io.BytesIO(png.tobytes()))) for png in load(files["images"]))
+        decoded = (np.asarray(readers.open_image(io.BytesIO(png.tobytes()))) for png in load(files["images"]))
         return decoded, [content["label_specific_str"][label] for label in content["label_specific"]]
     labels = content["labels"]
     images = content["data"] if "both" in files else stream_bgr(files["images"], len(labels))
@@ -100,11 +106,11 @@ def write_split(files: dict[str, Path], split: str, out: Path) -> None:
         images, names = read_split(files, split)
         # A class's name comes from the file, so it must not be able to act as a path.
         folders = {name: re.sub(r"[^\w ,'()-]", "_", str(name))[:120].strip() or "_" for name in set(names)}
-        if len(set(map(data.key, folders.values()))) < len(folders):
+        if len(set(map(readers.comparable, folders.values()))) < len(folders):
             raise TypeError("two classes would share a folder name")
         for folder in folders.values():
             (out / folder).mkdir(parents=True)
-        for index, (image, name) in enumerate(data.progress(zip(images, names, strict=True), len(names), split)):
+        for index, (image, name) in enumerate(readers.progress(zip(images, names, strict=True), len(names), split)):
             if image.dtype != np.uint8 or image.shape[2:] != (3,):
                 raise TypeError(f"images of {image.dtype}, {image.shape}")
             Image.fromarray(image).save(out / folders[name] / f"{index:07}.png", compress_level=1)
@@ -113,7 +119,7 @@ def write_split(files: dict[str, Path], split: str, out: Path) -> None:
             f"{' with '.join(map(str, files.values()))} is cut off, incomplete, or in no layout of "
             f"docs/data.md ({error})"
         ) from None
-    data.say(f"{split}: {len(names):,} images in {len(folders)} classes")
+    say(f"{split}: {len(names):,} images in {len(folders)} classes")
 
 
 def convert(source: Path, out: Path) -> None:

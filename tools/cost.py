@@ -8,7 +8,8 @@ pass. The plot needs the `figures` extra.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,14 +17,12 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from .export import read_log
-
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import dcap
-    from harness import Record, Refusal, cli, runs
+    from harness import Refusal, checkpoints, cli, methods, readers, runs
 else:  # installed
     from .. import dcap
-    from ..harness import Record, Refusal, cli, runs
+    from ..harness import Refusal, checkpoints, cli, methods, readers, runs
 
 Curve = list[tuple[float, float]]  # the cost so far, and the accuracy on validation classes
 
@@ -35,40 +34,57 @@ def measure(run: Path) -> tuple[float, Curve]:
     epoch by epoch, their costs are added and their accuracies averaged.
     """
     if not run.is_dir() or runs.open_run(run)["method"] != "dcap":
-        raise Refusal(f"{run} is no run folder of DCAP")
-    step_costs = {name: _step_cost(runs.read_checkpoint(path)) for name, path in runs.phase_files(run).items()}
-
-    spent = dict.fromkeys(step_costs, 0.0)
-    points = defaultdict(list)  # by (whether it is fine-tuning, epoch)
-    for entry in read_log(run):
-        phase = entry["phase"]
-        if phase not in spent:  # it has not saved yet
-            continue
-        spent[phase] = entry["step"] * step_costs[phase]
-        if "validation" in entry and entry["step"]:
-            points[phase != "pretrain", entry["epoch"]].append((spent[phase], entry["validation"][0]))
+        raise Refusal(f"{run} is not a run folder of DCAP")
+    checkpoint, log = runs.open_run(run), runs.read_log(run)
+    steps = {entry["phase"]: entry["step"] for entry in log}  # how far each phase came
+    _check_log_is_whole(run, checkpoint, steps)
+    step_costs = {phase: _step_cost(phase, checkpoint) for phase in steps}
+    costs = {phase: steps[phase] * step_costs[phase] for phase in steps}
 
     curve = []
-    finetunings = len(spent.keys() - {"pretrain"})
-    for (is_finetuning, _), of_phases in sorted(points.items()):
-        costs, accuracies = zip(*of_phases, strict=True)
-        if not is_finetuning:
-            curve.append((costs[0], accuracies[0]))
-        elif len(costs) == finetunings:  # all have come this far
-            curve.append((spent.get("pretrain", 0) + sum(costs), sum(accuracies) / finetunings))
-    return sum(spent.values()), curve
+    finetuning_points = defaultdict(list)  # by epoch: a point from each fine-tuning
+    for entry in log:
+        if "validation" in entry and entry["step"] > 0:
+            point = entry["step"] * step_costs[entry["phase"]], entry["validation"][0]
+            if entry["phase"] == "pretrain":
+                curve.append(point)
+            else:
+                finetuning_points[entry["epoch"]].append(point)
+    curve += _side_by_side(finetuning_points, len(steps.keys() - {"pretrain"}), costs.get("pretrain", 0))
+    return sum(costs.values()), curve
 
 
-def _step_cost(checkpoint: Record) -> float:
-    """The cost of one step of a checkpoint's phase."""
-    feed = dcap.feed(checkpoint["phase"], dcap.Settings(**checkpoint["settings"]))
-    images = feed["batch_size"]
-    if "shot" in feed:  # that was a number of tasks
-        way = feed["way"] or checkpoint["run"]["way"]
-        images *= way * (feed["shot"] + feed["queries"])
+def _side_by_side(points_by_epoch: dict[float, Curve], finetunings: int, pretraining_cost: float) -> Curve:
+    """One curve for all fine-tunings, over the epochs that all of them have reached."""
+    curve = []
+    for _, points in sorted(points_by_epoch.items()):
+        costs, accuracies = zip(*points, strict=True)
+        if len(points) == finetunings:
+            curve.append((pretraining_cost + sum(costs), sum(accuracies) / finetunings))
+    return curve
+
+
+def _check_log_is_whole(run: Path, latest: checkpoints.Checkpoint, logged: Collection[str]) -> None:
+    """Refuse a folder that shows only a part of its run."""
+    trained = list(runs.phase_files(run))
+    if not latest["run"]["init"]:
+        trained += methods.ancestors(dcap, latest["phase"], checkpoints.settings_of(latest))
+    for phase in trained:
+        if phase not in logged:
+            raise Refusal(f"the log of {run} has nothing on {phase}, so the run's cost cannot be counted")
+    if latest["phase"] == "pretrain" and len(logged) > 1:  # fine-tuning's settings may have changed since
+        raise Refusal(f"{run} was fine-tuned, but has no checkpoint that says how, so its cost cannot be counted")
+
+
+def _step_cost(phase: str, checkpoint: checkpoints.Checkpoint) -> float:
+    """The cost of one step of `phase`, with the settings of a checkpoint of its run."""
+    settings = replace(dcap.Settings(**checkpoint["settings"]), mirror_pooling=False)  # training sees one view
+    feed = methods.feed_of(dcap, phase, settings)
+    images = feed.batch_size
+    if feed.shot:  # that was a number of tasks
+        images *= (feed.way or checkpoint["run"]["way"]) * (feed.shot + feed.queries)
     unit = _operations(dcap.make_backbone("conv4-64"), 84)
-    model = runs.build_model(checkpoint, one_view=True)  # as in training
-    return images * _operations(model, feed["views"][0]["size"]) / unit
+    return images * _operations(dcap.make_model(phase, settings, classes=1), feed.views[0]["size"]) / unit
 
 
 @torch.no_grad()
@@ -110,7 +126,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         curves = {}
         for run in args.runs:
             cost, curves[run] = measure(run)
-            print(f"{run}: {cost / 1e6:.3g} million images of 84 px")
+            init = runs.open_run(run)["run"]["init"]
+            caveat = f", without the cost of its --init {Path(init).name}" if init else ""
+            print(readers.printable(f"{run}: {cost / 1e6:.3g} million images of 84 px{caveat}"))
         if args.plot:
             _plot(curves, args.plot)
 

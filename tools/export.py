@@ -12,16 +12,16 @@ import json
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
-    from harness import Record, Refusal, cli, runs
+    from harness import Refusal, checkpoints, cli, files, methods, runs
 else:  # installed
     from .. import data
-    from ..harness import Record, Refusal, cli, runs
+    from ..harness import Refusal, checkpoints, cli, files, methods, runs
 
-_LINES = 100  # of losses, at most, for each phase
+_LINES = 100  # the most lines of losses that the log keeps for each phase
 
 
 def export(run: Path, out: Path, resumable: bool = False, small: bool = False) -> None:
@@ -34,26 +34,33 @@ def export(run: Path, out: Path, resumable: bool = False, small: bool = False) -
             paths.update(run.glob("*-last.pt"))
 
         for path in sorted(paths):
-            checkpoint = runs.read_checkpoint(path)
-            del checkpoint["path"]
-            checkpoint["run"] = _without_paths(checkpoint["run"])
+            checkpoint = checkpoints.read_checkpoint(path)
+            checkpoint["run"] = cast(checkpoints.RunInfo, _without_paths(dict(checkpoint["run"])))
             name = path.name
-            if not resumable:  # a phase with no scheduled validation has only a last checkpoint
+            if not resumable:  # a phase that was stopped in its first epoch has only a last checkpoint
                 checkpoint.pop("training", None)
                 name = f"{checkpoint['phase']}-best.pt"
             if small:
-                if checkpoint["phase"] != "stage1":  # stage 2 may start from that one's teacher
-                    checkpoint.pop("teacher", None)
-                for weights in checkpoint["model"], checkpoint.get("teacher", {}):
-                    weights.update({key: x.half() for key, x in weights.items() if x.is_floating_point()})
-            runs.write(partial / name, checkpoint)
-        entries = _thinned(read_log(run))
-        runs.write(partial / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in entries).encode())
+                _make_small(checkpoint)
+            checkpoints.write_checkpoint(partial / name, checkpoint)
+        lines = [json.dumps(entry) + "\n" for entry in _thinned(runs.read_log(run))]
+        files.write(runs.log_file(partial), "".join(lines).encode())
+
+
+def _make_small(checkpoint: checkpoints.Checkpoint) -> None:
+    """Round the weights to half precision, and drop a teacher that no later phase could start from."""
+    probe_was_right = "probe" in checkpoint and not checkpoints.code_has_changed(checkpoint)
+    if checkpoint["phase"] != "stage1":
+        checkpoint.pop("teacher", None)
+    for weights in checkpoint["model"], checkpoint.get("teacher", {}):
+        weights.update({name: weight.half() for name, weight in weights.items() if weight.is_floating_point()})
+    if probe_was_right:  # rounded weights give slightly other features, which must not look like changed code
+        checkpoint["probe"] = checkpoints.probe(checkpoints.build_model(checkpoint, stage=1))
 
 
 @contextlib.contextmanager
 def whole_folder(out: Path) -> Iterator[Path]:
-    """A path at which to build a folder. It becomes `out` if the block ends well, and otherwise goes."""
+    """A path at which to build a folder. It is renamed to `out` if the block succeeds, and otherwise removed."""
     if out.exists() and any(out.iterdir()):
         raise Refusal(f"{out} is not empty: choose another OUT")
     partial = out.with_name(f".{out.name}.partial")
@@ -65,17 +72,7 @@ def whole_folder(out: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def read_log(folder: Path) -> list[Record]:
-    """The entries of a run's log, without a line that a crash cut short or that someone added."""
-    entries, path = [], folder / "log.jsonl"
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        with contextlib.suppress(ValueError, TypeError):
-            if {"phase", "step"} <= {*(entry := json.loads(line))}:
-                entries.append(entry)
-    return entries
-
-
-def _without_paths(about: Record) -> Record:
+def _without_paths(about: methods.Values) -> methods.Values:
     """A checkpoint's "run", or its flags, with each path cut down to its last name."""
     about = dict(about)
     for name in ("data", "init"):
@@ -87,7 +84,7 @@ def _without_paths(about: Record) -> Record:
     return about
 
 
-def _thinned(entries: list[Record]) -> list[Record]:
+def _thinned(entries: list[runs.LogEntry]) -> list[runs.LogEntry]:
     """Every validation, and evenly spaced losses up to each phase's last."""
     dropped = set()
     for phase in {entry["phase"] for entry in entries}:

@@ -7,16 +7,17 @@ gives the attention map (its Figure 7) and the descriptors' similarity (Figure 1
 t-SNE of validation classes, and the training curves.
 """
 
+import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
-
-from .export import read_log
 
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
@@ -24,35 +25,42 @@ if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import evaluate
     import hct
     import spectral
-    from harness import Record, Refusal, cli, planning, runs
+    from harness import Refusal, benchmarks, checkpoints, cli, methods, readers, runs, say
 else:  # installed
     from .. import data, dcap, evaluate, hct, spectral
-    from ..harness import Record, Refusal, cli, planning, runs
+    from ..harness import Refusal, benchmarks, checkpoints, cli, methods, readers, runs, say
 
 Rows = dict[str, Any]  # a figure's rows by name: a picture (H, W, 3) or a heat map (h, w) for each image
 
 
 def cascade_rows(model: hct.Cascade, pictures: Tensor) -> Rows:
     """[cls]'s attention, and after each pooling every cluster in its mean colour, with its outline."""
-    patch, flow = model.settings.patch, hct.Flow(data.normalise(pictures))
-    side, rows = model.image_size // patch, dict[str, Any]()
-    colours = F.avg_pool2d(pictures, patch).flatten(2).mT  # (B, N, 3)
-    clusters = torch.arange(side**2).expand(len(pictures), -1)
+    side = model.image_size // model.settings.patch
+    patch_colours = F.avg_pool2d(pictures, model.settings.patch).flatten(2).mT  # (B, N, 3)
+    clusters = torch.arange(side**2).expand(len(pictures), -1)  # (B, N): at first, each patch is its own
+    flow = hct.Flow(data.normalise(pictures))
+    rows: Rows = {}
     for index, vit in enumerate(list(model.sets)[:2]):
         encoded = vit(flow.x)
         if index == 0:
             rows["[cls] attention"] = encoded.cls_attention().view(-1, side, side)
         flow = model.pool(encoded, flow)  # pooling needs only the transformer before it
         assert flow.labels is not None
-        clusters, count = flow.labels.gather(1, clusters), flow.x.shape[1] - 1
-        painted = spectral.cluster_means(colours, clusters, count)[torch.arange(len(pictures))[:, None], clusters]
-        zoom = torch.arange(side).repeat_interleave(max(448 // side, 1))
-        painted, large = (x.unflatten(1, (side, side))[:, zoom][:, :, zoom] for x in (painted, clusters))
-        border = (large != large.roll(1, 1)) | (large != large.roll(1, 2))
-        rows[f"pooling {index + 1}: {count} tokens"] = painted.masked_fill(
-            (border | border.roll((1, 1), (1, 2)))[..., None], 1
-        )
+        clusters = flow.labels.gather(1, clusters)
+        count = flow.x.shape[1] - 1
+        rows[f"pooling {index + 1}: {count} tokens"] = _paint_clusters(patch_colours, clusters, count, side)
     return rows
+
+
+def _paint_clusters(patch_colours: Tensor, clusters: Tensor, count: int, side: int) -> Tensor:
+    """Pictures (B, H, W, 3) with each cluster in its mean colour, and white lines between the clusters."""
+    cluster_colours = spectral.cluster_means(patch_colours, clusters, count)  # (B, count, 3)
+    zoom = max(448 // side, 1)
+    pixel_clusters = clusters.view(-1, side, side).repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
+    painted = cluster_colours[torch.arange(len(clusters))[:, None, None], pixel_clusters]
+    border = (pixel_clusters != pixel_clusters.roll(1, 1)) | (pixel_clusters != pixel_clusters.roll(1, 2))
+    thick_border = border | border.roll((1, 1), (1, 2))
+    return painted.masked_fill(thick_border[..., None], 1)
 
 
 def learner_rows(model: dcap.Learner, pictures: Tensor, pretrained: list[Path]) -> Rows:
@@ -63,9 +71,9 @@ def learner_rows(model: dcap.Learner, pictures: Tensor, pretrained: list[Path]) 
         rows["attention"] = attention.unflatten(1, (round(attention.shape[1] ** 0.5), -1))
     for path in pretrained:
         checkpoint = runs.open_run(path)
-        other = runs.build_model(checkpoint)
+        other = checkpoints.build_model(checkpoint)
         if not isinstance(other, dcap.Learner):
-            raise Refusal(f"--compare takes a run of DCAP, and {path} is none")
+            raise Refusal(f"--compare takes a run of DCAP, and {path} is not one")
         unit = F.normalize(other.descriptors(images), dim=-1)
         rows[f"cosines, {checkpoint['settings']['pretraining']}\n({checkpoint['path'].parent.name})"] = unit @ unit.mT
     return rows
@@ -85,7 +93,7 @@ def draw_rows(figure: Any, rows: Rows) -> None:
             figure.colorbar(shown, cax=axes[-1].inset_axes((1.04, 0, 0.06, 1)))
 
 
-def draw_tsne(figure: Any, model: runs.Model, split: data.Split) -> None:
+def draw_tsne(figure: Any, model: methods.Model, split: data.Split) -> None:
     """The features of ten classes, 60 images each, laid out in a plane."""
     from sklearn.manifold import TSNE
 
@@ -101,7 +109,7 @@ def draw_tsne(figure: Any, model: runs.Model, split: data.Split) -> None:
 def draw_curves(figure: Any, folder: Path) -> None:
     """A row for each phase of the log, and a panel for each of its terms."""
     curves: dict[str, dict[str, list[tuple[int, Any]]]] = {}
-    for entry in read_log(folder):
+    for entry in runs.read_log(folder):
         for term in entry.keys() - {"phase", "step", "epoch", "seconds", "images_per_second"}:
             # The cascade's terms end in their stage's number; the stages share a panel.
             curves.setdefault(entry["phase"], {}).setdefault(term, []).append((entry["step"], entry[term]))
@@ -141,11 +149,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             metavar="PATH",
             help="files or folders; the first 8 are drawn (default: from the validation classes)",
         )
-        parser.add_argument("--data", metavar="D", help="for the t-SNE (default: the run's)")
+        parser.add_argument(
+            "--data", metavar="DATA", help="data set whose validation classes the t-SNE shows (default: the run's)"
+        )
         parser.add_argument(
             "--compare", type=Path, metavar="RUN", help="a second DCAP run, such as one pretrained by GAP"
         )
-        parser.add_argument("--out", type=Path, metavar="FOLDER", help="(default: RUN/figures)")
+        parser.add_argument(
+            "--out", type=Path, metavar="FOLDER", help="where to write the figures (default: RUN/figures)"
+        )
         args = parser.parse_args(argv)
         try:
             import sklearn  # noqa: F401
@@ -155,8 +167,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         figures = {name: Figure(layout="constrained") for name in ("images", "tsne", "curves")}
         folder, outside_data = args.run if args.run.is_dir() else args.run.parent, None
-        if args.run.is_dir() and read_log(folder) and not any(folder.glob("*.pt")):
-            data.say("note: the run has no checkpoint yet, so only its curves are drawn")
+        if args.run.is_dir() and runs.read_log(folder) and not any(folder.glob("*.pt")):
+            say("note: the run has no checkpoint yet, so only its curves are drawn")
         else:
             checkpoint = runs.open_run(args.run)
             outside_data = checkpoint["outside_data"]
@@ -170,20 +182,31 @@ def main(argv: Sequence[str] | None = None) -> None:
                 if outside_data:
                     figure.supxlabel(f"These weights saw outside data: {outside_data}", fontsize=8, parse_math=False)
                 figure.savefig(out / f"{name}.png", dpi=110)
-                print(data.printable(f"{out / name}.png"))
+                print(readers.printable(f"{out / name}.png"))
 
 
-def _draw_model(figures: dict[str, Any], checkpoint: Record, args: Any) -> None:
+def _draw_model(figures: dict[str, Any], checkpoint: checkpoints.Checkpoint, args: argparse.Namespace) -> None:
     """The figures that need a model: what it sees in some images, and a t-SNE of its features."""
-    model = runs.build_model(checkpoint, runs.last_stage(checkpoint))
-    photos = [data.open_image(path) for path in sum(map(data.expand, args.images), [])[:8]]
-    source = checkpoint["run"]["data"]
-    is_at_hand = source in data.NAMED or (source and Path(source).exists())
-    if args.data or is_at_hand or not photos:
-        split = planning.split_to_score(checkpoint, "val", args.data)
-        photos = photos or [split.image(index) for index in np.flatnonzero(split.places() == 0)[:6]]
-        draw_tsne(figures["tsne"], runs.build_model(checkpoint), split)
+    image_files = [file for path in args.images for file in readers.expand(path)]
+    photos = [readers.open_image(file) for file in image_files[:8]]
+    if args.data or _has_its_data(checkpoint) or not photos:
+        split = benchmarks.split_to_score(checkpoint, "val", args.data)
+        draw_tsne(figures["tsne"], checkpoints.build_model(checkpoint), split)
+        if not photos:
+            one_of_each_class = np.flatnonzero(split.places() == 0)[:6]
+            photos = [replace(split, side=0).image(index) for index in one_of_each_class]  # at full size
+    draw_rows(figures["images"], _image_rows(checkpoint, photos, args))
 
+
+def _has_its_data(checkpoint: checkpoints.Checkpoint) -> bool:
+    source = checkpoint["run"]["data"]
+    return source is not None and (source in data.NAMED or Path(source).exists())
+
+
+def _image_rows(checkpoint: checkpoints.Checkpoint, photos: list[Image.Image], args: argparse.Namespace) -> Rows:
+    """The photos as the model gets them, and what the model makes of them."""
+    model: object = checkpoints.build_model(checkpoint, checkpoints.last_stage(checkpoint))
+    assert isinstance(model, hct.Cascade | dcap.Learner)
     crops = [data.centre_crop(np.array(photo), model.image_size, model.test_crop) for photo in photos]
     pictures = data.to_float(torch.from_numpy(np.stack(crops)))
     if isinstance(model, hct.Cascade):
@@ -191,7 +214,7 @@ def _draw_model(figures: dict[str, Any], checkpoint: Record, args: Any) -> None:
     else:
         pretrained = [runs.phase_file(run, "pretrain") or run for run in (args.run, args.compare) if run]
         rows = learner_rows(model, pictures, pretrained)
-    draw_rows(figures["images"], {"image": pictures.permute(0, 2, 3, 1), **rows})
+    return {"image": pictures.permute(0, 2, 3, 1), **rows}
 
 
 if __name__ == "__main__":

@@ -16,10 +16,10 @@ import numpy as np
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
     import evaluate
-    from harness import Refusal, cli, processes, results
+    from harness import Refusal, cli, processes, readers, results
 else:  # installed
     from .. import data, evaluate
-    from ..harness import Refusal, cli, processes, results
+    from ..harness import Refusal, cli, processes, readers, results
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -27,12 +27,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     with cli.command():
         parser = cli.Parser(__doc__)
         parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one checkpoint")
-        parser.add_argument("folder", type=Path, metavar="FOLDER", help="one folder a class")
-        parser.add_argument("--known", type=cli.at_least(2), default=20, metavar="N", help="classes (default: 20)")
+        parser.add_argument("folder", type=Path, metavar="FOLDER", help="a folder with a subfolder for each class")
+        parser.add_argument(
+            "--known", type=cli.at_least(2), default=20, metavar="N", help="number of known classes (default: 20)"
+        )
         args = parser.parse_args(argv)
 
-        files = data.read_examples(args.folder)
-        split = data.from_rows(data.Row(file, label) for label in files for file in files[label])
+        split = data.from_rows(readers.read_examples(args.folder))
         if len(split.classes) <= args.known:
             raise Refusal(f"{args.folder} has {len(split.classes)} classes, and none is left over: lower --known")
         if np.bincount(split.labels).min() < 6:

@@ -7,22 +7,27 @@ Each row's settings and final metrics go to RESULTS/TABLE.json. A row is scored 
 once; its tasks' accuracies stay in its run folder, for paired comparisons.
 """
 
+import argparse
 import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypedDict, cast
 
 import torch
+from torch import Tensor
 
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import evaluate
     import train
-    from harness import Record, Refusal, cli, planning, processes, runs
+    from harness import Refusal, benchmarks, checkpoints, cli, files, methods, processes, results, runs
+    from harness.settings import RunSettings, names_in
 else:  # installed
     from .. import evaluate, train
-    from ..harness import Record, Refusal, cli, planning, processes, runs
+    from ..harness import Refusal, benchmarks, checkpoints, cli, files, methods, processes, results, runs
+    from ..harness.settings import RunSettings, names_in
 
 
 class Row(NamedTuple):
@@ -71,75 +76,159 @@ TABLES = {
 }
 
 
-def run_row(row: Row, args: Any, suffix: str) -> Record:
-    """Train and score one row unless that is done, and return its record with its tasks' accuracies."""
-    name, _, phase = row.name.partition("/")  # RUN/PHASE is that phase of a run that another row finishes
-    folder = args.runs / (name + suffix)
-    words = row.train.split()
-    for source in sum(TABLES.values(), []):
-        if f"--init {source.name} " in f"{row.train} ":  # first train as much of that row as this one builds on
-            source_folder = args.runs / (source.name + suffix)
-            train_row([*source.train.split(), "--phase", runs.METHODS[words[0]].PHASES[0]], source_folder, args)
-            words[words.index("--init") + 1] = source_folder
-    train_row(words, folder, args)
+class PhaseRecord(TypedDict):
+    """How far one phase of a row's run came, and what that took."""
 
-    # The scores are kept, so that a row meets the test classes once.
+    steps: int
+    minutes: float
+    hardware: str
+    last_validation: list[float] | None
+
+
+class Record(TypedDict):
+    """What RESULTS/TABLE.json holds for a row."""
+
+    scores: list[results.Result]
+    command: str
+    torch: str
+    phases: dict[str, PhaseRecord]
+    settings: methods.Values
+
+
+class Outcome(NamedTuple):
+    """A row that has been run."""
+
+    record: Record
+    tasks: Tensor  # (scores, tasks): the accuracy of every task, for paired differences
+
+
+# ---- Running a row ---------------------------------------------------------------------------------
+
+
+def run_row(row: Row, args: argparse.Namespace) -> Outcome:
+    """Train and score one row, unless that is done already."""
+    name, _, phase = row.name.partition("/")  # RUN/PHASE is that phase of a run that another row finishes
+    folder = args.runs / _with_seed(name, args.seed)
+    words = row.train.split()
+    if "--init" in words:
+        place = words.index("--init") + 1
+        words[place] = _train_first_phase(words[place], args)
+    _train(words, folder, args)
+    scores, tasks = _score_once(row, folder, phase, args)
+
+    latest = [checkpoints.read_checkpoint(path) for path in sorted(folder.glob(f"{phase or '*'}-last.pt"))]
+    record = Record(
+        scores=scores,
+        command=f"python train.py {row.train} --seed {args.seed}",
+        torch=str(torch.__version__),
+        phases={checkpoint["phase"]: _phase_record(checkpoint) for checkpoint in latest},
+        settings=runs.open_run(runs.phase_file(folder, phase) or folder)["settings"],
+    )
+    return Outcome(record, tasks)
+
+
+def _with_seed(name: str, seed: int) -> str:
+    return f"{name}-seed{seed}" if seed else name
+
+
+def _train_first_phase(init: str, args: argparse.Namespace) -> str:
+    """If `init` names a row, train that row's first phase and return its folder. Any other `init` is a path."""
+    rows = {row.name: row for table in TABLES.values() for row in table}
+    if init not in rows:
+        return init
+    words = rows[init].train.split()
+    first_phase = methods.METHODS[words[0]].PHASES[0]
+    folder = args.runs / _with_seed(init, args.seed)
+    _train([*words, "--phase", first_phase], folder, args)
+    return str(folder)
+
+
+def _train(words: list[str], folder: Path, args: argparse.Namespace) -> None:
+    """Run or resume `train.py words` in `folder`."""
+    if "MINI" in words and not args.data:
+        raise Refusal("this table needs miniImageNet: give --data PATH")
+    words = [*words, "--report", "none", "--seed", str(args.seed)]
+    if args.data:
+        words += ["--data", args.data]
+    if args.data_dir:
+        words += ["--data-dir", args.data_dir]
+    if runs.phase_files(folder):
+        _check_stored_run(words, folder)
+    train.train([*words, "--out", folder])
+
+
+def _check_stored_run(words: list[str], folder: Path) -> None:
+    """Refuse a run that the row's command would not make. `train.py` would resume it with its own settings."""
+    fresh = train.plan([*words, "--out", folder / "none"])  # what the command means in an empty folder
+    stored = runs.open_run(folder)
+    if stored["method"] != fresh.record["method"]:
+        return  # `train.py` refuses this itself
+
+    # Only the settings of phases that both the row and the folder have can be wrong.
+    first_phase = fresh.method.PHASES[0]
+    only_first_phase = stored["phase"] == first_phase or fresh.phases == [first_phase]
+    relevant = names_in(fresh.method.FirstSettings if only_first_phase else fresh.method.Settings, RunSettings)
+    wanted = {**asdict(fresh.settings), **asdict(fresh.tasks)}
+    found = {**stored["settings"], **stored["run"]}
+    differing = {name: found[name] for name in relevant if found[name] != wanted[name]}
+    if stored["run"]["init"] and not fresh.init:
+        differing["init"] = stored["run"]["init"]
+    if differing:
+        raise Refusal(f"{folder} holds another run than its row's, with {cli.as_flags(differing)}: give a new --runs")
+
+
+def _score_once(row: Row, folder: Path, phase: str, args: argparse.Namespace) -> tuple[list[results.Result], Tensor]:
+    """A row's scores and their tasks' accuracies. They are kept, so that it is evaluated on the test classes once."""
     path = folder / f"{args.table}-{phase}.scores"
     if not path.exists():
         target = runs.phase_file(folder, phase) or folder
         flags = cli.evaluate_parser("", evaluate.CLASSIFIERS).parse_args(["RUN", *row.evaluate.split()])
         checkpoint = runs.open_run(target)
-        split = planning.split_to_score(checkpoint, "test", None, args.data_dir)
-        scores, tasks, _ = evaluate.benchmark(
-            target, split, planning.protocol_for(checkpoint, vars(flags)), *processes.start()
-        )
-        processes.on_rank_zero(runs.write, path, {"scores": scores, "tasks": tasks})
-    record = runs.load(path)
-    for score in record["scores"]:
+        split = benchmarks.split_to_score(checkpoint, "test", None, args.data_dir)
+        protocol = benchmarks.protocol_for(checkpoint, cli.given_flags(flags))
+        scored = evaluate.benchmark(target, split, protocol, *processes.start())
+        processes.on_rank_zero(files.write, path, {"scores": scored.rows, "tasks": scored.accuracies})
+
+    stored = files.load(path)
+    scores = cast(list[results.Result], stored["scores"])
+    for score in scores:  # the results are published, so leave out local paths
         score["data"] = Path(score["data"]).name
-        score["notes"] = [note.partition(", such as")[0] for note in score["notes"]]  # without this machine's paths
-
-    command = f"python train.py {row.train} --seed {args.seed}"
-    record.update(command=command, torch=str(torch.__version__), phases={})
-    for checkpoint in map(runs.read_checkpoint, sorted(folder.glob(f"{phase or '*'}-last.pt"))):
-        record["settings"] = checkpoint["settings"]
-        record["phases"][checkpoint["phase"]] = dict(
-            steps=checkpoint["step"],
-            minutes=round(checkpoint["seconds"] / 60, 1),
-            hardware=checkpoint["hardware"],
-            last_validation=checkpoint["validation"],
-        )
-    return record
+        score["notes"] = [note.partition(", such as")[0] for note in score["notes"]]
+    return scores, stored["tasks"]
 
 
-def train_row(words: list[str], folder: Path, args: Any) -> None:
-    """Run or resume `train.py words` in `folder`."""
-    if "MINI" in words and not args.data:
-        raise Refusal("this table needs miniImageNet: give --data PATH")
-    extra = ["--out", folder, "--report", "none", "--seed", args.seed]
-    for flag in ("data", "data_dir"):
-        if getattr(args, flag):
-            extra += [cli.flag(flag), getattr(args, flag)]
-    train.train(words + extra)
+def _phase_record(last: checkpoints.Checkpoint) -> PhaseRecord:
+    minutes = round(last["seconds"] / 60, 1)
+    return PhaseRecord(
+        steps=last["step"], minutes=minutes, hardware=last["hardware"], last_validation=last["validation"]
+    )
 
 
-def compare(record: Record, reference: Record, name: str) -> None:
-    """Add to each score its difference, task by task, from the same line of `reference`.
+def compare(outcome: Outcome, reference: Outcome, name: str) -> None:
+    """Add to each score its difference, task by task, from the same line of `reference`, which is called `name`.
 
     A row that is its own reference compares its later stages and classifiers with its first.
     """
-    keys = ["data", "shot", "tasks", "queries"]
-    if record is not reference:
-        keys += ["stage", "classifier"]
-    for score, tasks in zip(record["scores"], record["tasks"], strict=True):
-        lines = zip(reference["scores"], reference["tasks"], strict=True)
-        other, its_tasks = next((line for line in lines if all(line[0][k] == score[k] for k in keys)), (score, tasks))
-        if other is not score:
-            against = "the first line" if record is reference else name
-            evaluate.compare(score, tasks[None], its_tasks[None], against)  # as `evaluate.py --against` does
+    is_own_reference = outcome is reference
+
+    def line_of(score: results.Result) -> tuple[object, ...]:
+        tasks = score["data"], score["shot"], score["tasks"], score["queries"]
+        return tasks if is_own_reference else (*tasks, score["stage"], score["classifier"])
+
+    reference_lines = [line_of(score) for score in reference.record["scores"]]
+    for index, score in enumerate(outcome.record["scores"]):
+        if line_of(score) not in reference_lines:
+            continue
+        other = reference_lines.index(line_of(score))
+        if not is_own_reference or other != index:
+            against = "the first line" if is_own_reference else name
+            evaluate.compare(score, outcome.tasks[index, None], reference.tasks[other, None], against)
 
 
-def print_table(rows: list[Row], records: Record) -> None:
+# ---- Printing a table ------------------------------------------------------------------------------
+
+
+def print_table(rows: list[Row], records: dict[str, Record]) -> None:
     """Print a table in Markdown: a line for each row, seed, stage and classifier."""
     print("| Row | 1-shot | 5-shot | Paired difference | Minutes | The paper's |")
     print("| --- | --- | --- | --- | --- | --- |")
@@ -161,7 +250,7 @@ def print_table(rows: list[Row], records: Record) -> None:
                 print(f"| {title} | {_cells(scores)} | {minutes:.0f} | {row.paper} |")
 
 
-def _cells(scores: list[Record]) -> str:
+def _cells(scores: list[results.Result]) -> str:
     """A line's accuracies, and their paired differences."""
     ours = " | ".join(f"{s['accuracy']:.2f} ± {s['ci95']:.2f}" for s in scores)
     if len(scores) == 1:  # a row with no 5-shot model
@@ -171,42 +260,56 @@ def _cells(scores: list[Record]) -> str:
     return f"{ours} | {against}"
 
 
+# ---- The command -----------------------------------------------------------------------------------
+
+
+def _rows_to_run(rows: list[Row], names: list[str] | None) -> list[Row]:
+    """The rows with these `names`, or all rows, and those that they are compared with."""
+    all_names = {row.name for row in rows}
+    wanted = set(names or all_names)
+    if wanted - all_names:
+        raise Refusal(f"this table has no row {min(wanted - all_names)}")
+    for row in reversed(rows):  # a row is only ever compared with an earlier one
+        if row.name in wanted:
+            wanted.add(row.against or rows[0].name)
+    return [row for row in rows if row.name in wanted]
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = cli.Parser(__doc__)
+    add = parser.add_argument
+    add("table", choices=TABLES, metavar="TABLE", help=f"one of {', '.join(TABLES)}")
+    add("--rows", nargs="+", metavar="NAME", help="run only these rows, and those that they are compared with")
+    add("--print", action="store_true", help="run nothing, and print the saved results")
+    add("--seed", type=cli.at_least(0), default=0, help="random seed of the training runs (default: 0)")
+    add("--data", metavar="PATH", help="miniImageNet's folder for the tables that need it, or other data for any table")
+    add("--data-dir", metavar="DIR", help="folder that CIFAR-100 is downloaded to")
+    add("--runs", type=Path, default="runs", metavar="DIR", help="folder for the runs (default: runs)")
+    add(
+        "--results",
+        type=Path,
+        default="docs/results",
+        metavar="DIR",
+        help="folder for the results (default: docs/results)",
+    )
+    return parser.parse_args(argv)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command."""
     with cli.command():
-        parser = cli.Parser(__doc__)
-        add = parser.add_argument
-        add("table", choices=TABLES, metavar="TABLE", help=", ".join(TABLES))
-        add("--rows", nargs="+", metavar="NAME", help="run only these, and what they are compared with (default: all)")
-        add("--print", action="store_true", help="run nothing; print the saved results")
-        add("--seed", type=cli.at_least(0), default=0, help="of the training runs (default: 0)")
-        add("--data", metavar="PATH", help="miniImageNet for the tables that need it, or other data for any")
-        add("--data-dir", metavar="DIR", help="where cifar-fs and fc100 are kept")
-        add("--runs", type=Path, default=Path("runs"), metavar="DIR", help="for the run folders (default: runs)")
-        add("--results", type=Path, default=Path("docs/results"), metavar="DIR", help="(default: docs/results)")
-        args = parser.parse_args(argv)
+        args = _parse(argv)
         rows = TABLES[args.table]
-        unknown = set(args.rows or []) - {row.name for row in rows}
-        if unknown:
-            parser.error(f"{args.table} has no row {min(unknown)}")
-
-        # A paired difference needs the row that it is from, which always stands earlier.
-        wanted = set() if args.print else set(args.rows or [row.name for row in rows])
-        for row in reversed(rows):
-            if row.name in wanted:
-                wanted.add(row.against or rows[0].name)
-
         path = args.results / f"{args.table}.json"
-        records = json.loads(path.read_bytes()) if path.exists() else {}
-        suffix = f"-seed{args.seed}" if args.seed else ""
-        done = {}
-        for row in (row for row in rows if row.name in wanted):
-            record = run_row(row, args, suffix)
-            done[row.name] = record
-            against = row.against or rows[0].name
-            compare(record, done[against], against + suffix)
-            records[row.name + suffix] = {key: value for key, value in record.items() if key != "tasks"}
-            processes.on_rank_zero(runs.write, path, json.dumps(records, indent=1).encode() + b"\n")
+        records: dict[str, Record] = json.loads(path.read_bytes()) if path.exists() else {}
+
+        outcomes = {}
+        for row in [] if args.print else _rows_to_run(rows, args.rows):
+            outcome = outcomes[row.name] = run_row(row, args)
+            reference = row.against or rows[0].name
+            compare(outcome, outcomes[reference], _with_seed(reference, args.seed))
+            records[_with_seed(row.name, args.seed)] = outcome.record
+            processes.on_rank_zero(files.write, path, json.dumps(records, indent=1).encode() + b"\n")
         print_table(rows, records)
 
 

@@ -1,0 +1,176 @@
+"""Which data a model has seen, and what that means for a split that it is scored on.
+
+Data is recognised by its content, and never by its path: classes by their names, and images by their digests.
+"""
+
+import glob
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import Refusal, checkpoints, data, readers, say
+from .checkpoints import Checkpoint, SeenData
+from .methods import METHODS
+
+Splits = dict[str, data.Split]
+
+# ---- What a run has seen ---------------------------------------------------------------------------
+
+
+def of_new_run(splits: Splits, classes: readers.SplitClasses, init: Checkpoint | None) -> SeenData:
+    """What the weights of a new run will have seen: its own data, and all that its `init` saw."""
+    train, val = splits["train"], splits["val"]
+    seen = SeenData(
+        images=len(train),
+        surveys={name: split.summary for name, split in splits.items()},
+        trained_on=sorted(train.classes),
+        chosen_on=sorted(val.classes),
+        digests={"train": torch.tensor(train.digests).unique(), "val": torch.tensor(val.digests).unique()},
+        outside_data=None,
+        init_weights=None,
+        new_classes=False,
+    )
+    if init is None:
+        return seen
+
+    seen["trained_on"] = sorted({*train.classes, *init["trained_on"]})
+    seen["chosen_on"] = sorted({*val.classes, *init["chosen_on"]})
+    for name, digests in init["digests"].items():
+        seen["digests"][name] = torch.cat([seen["digests"][name], digests]).unique()
+    seen["init_weights"] = checkpoints.fingerprint(init["model"])
+
+    has_class_weights = bool(METHODS[init["method"]].CLASS_WEIGHTS)
+    seen["new_classes"] = has_class_weights and not was_trained_on(init, train)
+    seen["outside_data"] = init["outside_data"]
+    if not init["outside_data"] and _saw_other_data(init, splits, classes):
+        seen["outside_data"] = Path(init["run"]["data"] or "").name
+    return seen
+
+
+def of_resumed_run(splits: Splits, previous: Checkpoint) -> SeenData:
+    """What a run had seen by its `previous` checkpoint. Other training or validation images are refused."""
+    train = splits["train"]
+    changed = [name for name in ("train", "val") if is_another_copy(previous, splits[name], name)]
+    if (previous["classes"]["train"], previous["images"]) != (train.classes, len(train)):
+        changed.append("train")  # checkpoints of format 1 have no summaries, so this is their only check
+    if changed:
+        raise Refusal(
+            f"the {changed[0]} images have changed, or are other data than the run's, which had "
+            f"{previous['images']} training images: restore them, or choose another --out"
+        )
+
+    now = of_new_run(splits, previous["classes"], init=None)
+    return SeenData(
+        images=now["images"],
+        surveys=previous["surveys"] | now["surveys"],
+        trained_on=sorted({*previous["trained_on"], *now["trained_on"]}),
+        chosen_on=previous["chosen_on"],
+        digests=previous["digests"] or now["digests"],
+        outside_data=previous["outside_data"],
+        init_weights=previous["init_weights"],
+        new_classes=previous["new_classes"],
+    )
+
+
+def is_another_copy(checkpoint: Checkpoint, split: data.Split, name: str) -> bool:
+    """Does `split` differ from the split `name` that the checkpoint's run recorded?"""
+    return name in checkpoint["surveys"] and checkpoint["surveys"][name] != split.summary
+
+
+def was_trained_on(checkpoint: Checkpoint, train: data.Split) -> bool:
+    """Is `train` the checkpoint's training set, give or take some images? The same names may hide other images."""
+    if checkpoint["classes"]["train"] != train.classes:
+        return False
+    theirs = checkpoint["digests"].get("train")
+    if theirs is None:  # before format 3, only the names were stored
+        return True
+    ours = np.unique(train.digests)
+    return len(np.intersect1d(theirs, ours)) >= 0.9 * min(len(theirs), len(ours))
+
+
+def _saw_other_data(init: Checkpoint, splits: Splits, classes: readers.SplitClasses) -> bool:
+    """Was `init` trained or validated on more than a little data that is not part of this run's?"""
+    our_classes = set().union(*classes.values())
+    if init["classes"]["train"] != classes["train"] or not our_classes.issuperset(init["chosen_on"]):
+        return True
+    comparable_splits = [name for name in init["digests"] if init["classes"][name] == classes[name]]
+    return any(_fraction_within(init["digests"][name], splits[name]) < 0.9 for name in comparable_splits)
+
+
+def _fraction_within(digests: Tensor, split: data.Split) -> float:
+    return float(np.isin(digests, split.digests).mean())
+
+
+def class_depth_in(source: str, checkpoint: Checkpoint) -> int:
+    """The checkpoint's --class-depth if `source` has its classes, wherever that data now lies; otherwise 1."""
+    depth = checkpoint["run"]["class_depth"]
+    if depth == 1:
+        return 1
+    one_class = glob.escape(checkpoint["classes"]["train"][0])
+    return depth if any(Path(source).rglob(one_class)) else 1
+
+
+# ---- Leaks -----------------------------------------------------------------------------------------
+
+
+def leaks(seen: SeenData, split: data.Split, name: str) -> list[str]:
+    """Notes on all that makes the split `name` less new to a model than it should be. Too many copies are refused."""
+    # A class's name shows that the model has seen it, even if the images differ.
+    uses = {"trained": ("train", seen["trained_on"])}
+    if name in ("test", "all"):
+        uses["validated"] = ("val", seen["chosen_on"])
+
+    notes = []
+    is_seen_image = np.zeros(len(split), bool)
+    is_in_seen_class = np.zeros(len(split), bool)
+    for verb, (use, class_names) in uses.items():
+        is_seen_class = np.isin(_comparable(split.classes), _comparable(class_names))
+        is_seen_image |= np.isin(split.digests, seen["digests"].get(use, []))
+        is_in_seen_class |= is_seen_class[split.labels]
+        if is_seen_class.any():
+            copies = (is_seen_image & is_seen_class[split.labels]).sum()
+            notes.append(_seen_classes_note(verb, np.array(split.classes)[is_seen_class], len(split.classes), copies))
+
+    # A digest shows a copy under any name. The classes in the notes above are already accounted for.
+    is_copy = (is_seen_image | _repeats_an_earlier_image(split)) & ~is_in_seen_class
+    if is_copy.any():
+        notes.append(_copies_note(split, name, is_copy))
+    return notes
+
+
+def _comparable(names: list[str]) -> list[str]:
+    return [readers.comparable(name) for name in names]
+
+
+def _seen_classes_note(verb: str, seen_classes: np.ndarray, all_classes: int, copies: int) -> str:
+    note = f"the model was {verb} on {len(seen_classes)} of these {all_classes} classes"
+    if copies:
+        note += f", including copies of {copies:,} of these images"
+    return f"{note}, so this is not a fair few-shot test: {', '.join(seen_classes[:12])}"
+
+
+def _repeats_an_earlier_image(split: data.Split) -> np.ndarray:
+    _, first_occurrences = np.unique(split.digests, return_index=True)
+    is_repeat = np.ones(len(split), bool)
+    is_repeat[first_occurrences] = False
+    return is_repeat
+
+
+def _copies_note(split: data.Split, name: str, is_copy: np.ndarray) -> str:
+    """Count the copies. The real benchmarks have a few, but over a tenth of a class is refused."""
+    copies_per_class = np.bincount(split.labels, weights=is_copy)
+    class_sizes = np.bincount(split.labels)
+    images = "images" if name == "all" else f"{name} images"
+    note = f"{is_copy.sum():,} of the {len(split):,} {images} are copies, of each other or of images that the model saw"
+
+    allowed_per_class = np.maximum(class_sizes / 10, 1)
+    if is_copy.mean() > 0.1 or any(copies_per_class > allowed_per_class):
+        for path in split.paths[is_copy]:
+            say(f"copy: {path}")
+        raise Refusal(f"{note}. That is over a tenth of a class: remove the files listed above")
+
+    worst_class = (copies_per_class / class_sizes).argmax()
+    example = split.paths[is_copy & (split.labels == worst_class)][0]
+    return f"{note}, such as {example}"

@@ -1,0 +1,316 @@
+"""Label the images of a folder, and split their classes into training, validation and test classes.
+
+Labels can come from several sources: the names of folders, and any number of tables. Each source
+gives rows of (file, class, split). All sources must agree, and images that none of them labels are
+counted in a note. If no source gives a split, we draw one.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from . import folders, matching, tables
+from .folders import Tree
+from .messages import Refusal, say
+from .names import PICKLE_SUFFIXES, SPLITS, Row, SplitClasses, class_name, comparable, mentions_a_split, split_named
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The labelled images of a folder."""
+
+    labels: dict[str, str]  # each image file's class
+    classes: SplitClasses
+    is_our_split: bool  # whether we drew the split, because the data came with none
+    notes: list[str]  # what a result should say about how the folder was read
+
+    def without_missing_classes(self) -> "Dataset":
+        """The same, without the classes of an earlier run's split that have no images here."""
+        present = set(self.labels.values())
+        classes = {split: [name for name in names if name in present] for split, names in self.classes.items()}
+        return replace(self, classes=classes)
+
+
+def read_dataset(root: Path, wanted: Sequence[str], depth: int, recorded: SplitClasses) -> Dataset:
+    """Read the folder `root`, of which the caller will use the splits `wanted`, or "all".
+
+    Class folders lie `depth` folders deep. `recorded` is the split of an earlier run, or is empty.
+    """
+    every_class = "all" in wanted
+    layout = _find_layout(Tree(root), depth)
+    sources = _read_sources(layout, wanted, recorded)
+    labels = _agree_on_labels(sources, layout.tree)
+    if not labels:
+        raise _explain_missing_labels(layout)
+
+    classes = _agree_on_splits(sources, labels, may_overlap=every_class)
+    is_our_split = not classes and not every_class
+    if is_our_split:
+        classes = _split_ourselves(set(labels.values()), recorded, layout)
+    elif not every_class:  # leave out the classes that are in no split
+        in_a_split = set().union(*classes.values())
+        labels = {file: label for file, label in labels.items() if label in in_a_split}
+
+    in_order = {split: sorted(sorted(classes.get(split, [])), key=comparable) for split in SPLITS}
+    return Dataset(labels, in_order, is_our_split, _report(layout, labels))
+
+
+def read_examples(root: Path, depth: int = 1, known_classes: Collection[str] = ()) -> list[Row]:
+    """Read the labelled examples of `--support`. They may be added to a classifier that has `known_classes`."""
+    # To a classifier one may add a single class, so its folder must not be mistaken for an archive's wrapper.
+    layout = _find_layout(Tree(root), depth, may_be_wrapped=not known_classes)
+    if len(layout.split_folders) > 1:
+        raise Refusal(f"{root} holds splits, not classes: give one of them, such as {layout.split_folders[-1]}")
+    labels = _agree_on_labels(_read_sources(layout, ["all"], {}), layout.tree)
+    labels = labels or _label_loose_images(layout, known_classes)
+    _report(layout, labels)
+    return [Row(file, label) for file, label in labels.items()]
+
+
+def _label_loose_images(layout: "_Layout", known_classes: Collection[str]) -> dict[str, str]:
+    """Label images that have neither class folders nor a table."""
+    top, files = layout.top, layout.tree.images_under[layout.top]
+    if not files:
+        raise Refusal(f"{top} holds no images")
+    if top != layout.tree.root:  # the root holds a single folder, and that is a class
+        return dict.fromkeys(files, class_name(top.name))
+
+    by_file_name = {file: class_name(Path(file).stem) for file in files}
+    folder_name = class_name(top.resolve().name)
+    files_name_known_classes = not set(known_classes).isdisjoint(by_file_name.values())
+    if known_classes and (folder_name in known_classes or not files_name_known_classes):
+        say(f"note: {top} has no class folders, so its {len(files):,} images are added as one class, {folder_name}")
+        return dict.fromkeys(files, folder_name)
+    say(f"note: {top} has no class folders, so each of its {len(files):,} images is a class, named after its file")
+    return by_file_name
+
+
+# ---- 1. Find the sources of labels -----------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where a folder keeps its classes, its splits and its tables."""
+
+    tree: Tree
+    top: Path  # the folder that holds the class folders, or the split folders
+    depth: int  # how many folders deep a class folder lies
+    split_folders: list[Path]
+    tables: list[Path]
+    notes: list[str] = field(default_factory=list)
+
+
+def _find_layout(tree: Tree, depth: int, may_be_wrapped: bool = True) -> _Layout:
+    has_split_lists = any(map(tables.is_named_after_a_split, tree.other_files))
+    top = folders.find_top(tree, has_split_lists) if may_be_wrapped else tree.root
+    split_folders = folders.find_split_folders(tree, top)
+    return _Layout(tree, top, depth, split_folders, tables.find_tables(tree, top, bool(split_folders)))
+
+
+# ---- 2. Read each source ---------------------------------------------------------------------------
+
+_Sources = dict[str, list[Row]]  # the rows of each source, by the name that messages use for it
+
+
+def _read_sources(layout: _Layout, wanted: Sequence[str], recorded: SplitClasses) -> _Sources:
+    """The rows that the folders' names give, and those that each table gives."""
+    every_class = "all" in wanted
+    folder_rows = _read_folders(layout, every_class)
+    if not layout.tables:
+        return {"the folders": folder_rows}
+
+    contents = [tables.read_table(path) for path in layout.tables]
+    needed_splits = SPLITS if every_class else wanted
+    rows_by_table = _read_image_tables(contents, layout, folder_rows, needed_splits, recorded)
+    rows_by_table |= _read_class_tables(contents, folder_rows)
+
+    table_rows = [row for rows in rows_by_table.values() for row in rows]
+    sources = {"the folders": _folder_rows_beside_tables(folder_rows, table_rows, every_class)}
+    return sources | {str(path): rows for path, rows in rows_by_table.items()}
+
+
+def _read_folders(layout: _Layout, every_class: bool) -> list[Row]:
+    """The rows of the class folders, which lie in the split folders if there are any."""
+    tree = layout.tree
+    if not layout.split_folders:
+        rows = folders.class_rows(tree, layout.top, layout.depth)
+        if not layout.tables:  # beside tables, the folders need not be classes at all
+            folders.check_class_folders(tree, layout.top, layout.depth, [])
+    else:
+        # A folder such as holdout/ is in no split that we know, but its classes count among all classes.
+        parents = tree.image_folders(layout.top) if every_class else layout.split_folders
+        rows = []
+        for parent in parents:
+            folders.check_class_folders(tree, parent, layout.depth, layout.tables)
+            rows += folders.class_rows(tree, parent, layout.depth, split_named(parent.name))
+
+    if not layout.tables and folders.classes_seem_deeper(rows):
+        layout.notes.append("the class folders hold only folders; if those are the classes, raise --class-depth")
+    return rows
+
+
+def _read_image_tables(
+    contents: list[tables.Table],
+    layout: _Layout,
+    folder_rows: list[Row],
+    needed_splits: Collection[str],
+    recorded: SplitClasses,
+) -> dict[Path, list[Row]]:
+    """The rows of each table that lists images."""
+    index = matching.ImageIndex(layout.tree, has_class_folders=bool(folder_rows))
+    folder_labels = {row.file: row.label for row in folder_rows}
+    folder_splits = _split_of_each_image(layout)
+    recorded_classes = set().union(*recorded.values())
+
+    rows_by_table = {}
+    for table in contents:
+        rows = matching.match_images(table, index, needed_splits)
+        named_rows = matching.name_numbered_classes(rows, table, folder_labels)
+        # A stored run that knows these classes by their numbers must go on finding them.
+        if _labels_of(named_rows) <= recorded_classes or not _labels_of(rows) <= recorded_classes:
+            rows = named_rows
+        rows_by_table[table.path] = [row._replace(split=row.split or folder_splits.get(row.file, "")) for row in rows]
+    matching.check_labels(rows_by_table, _labels_of(folder_rows))
+    return rows_by_table
+
+
+def _split_of_each_image(layout: _Layout) -> dict[str, str]:
+    images_under = layout.tree.images_under
+    return {file: split_named(folder.name) for folder in layout.split_folders for file in images_under[folder]}
+
+
+def _labels_of(rows: list[Row]) -> set[str]:
+    return {row.label for row in rows}
+
+
+def _read_class_tables(contents: list[tables.Table], folder_rows: list[Row]) -> dict[Path, list[Row]]:
+    """The rows of each table that lists classes: every image in those classes' folders, with the table's split."""
+    class_tables = [table for table in contents if table.class_lines]
+    rows_by_table = {}
+    for path, classes in matching.match_classes(class_tables, _labels_of(folder_rows)).items():
+        split = split_named(path.stem)
+        rows_by_table[path] = [Row(file, label, split) for file, label, _ in folder_rows if label in classes]
+    return rows_by_table
+
+
+def _folder_rows_beside_tables(folder_rows: list[Row], table_rows: list[Row], every_class: bool) -> list[Row]:
+    """Which folders' names still count as labels. Beside a table, a folder such as batch1/ may only store files."""
+    listed_files = {row.file for row in table_rows}
+    listed_classes = _labels_of(table_rows)
+    folders_are_classes = not listed_classes.isdisjoint(_labels_of(folder_rows))
+
+    def counts(row: Row) -> bool:
+        if row.split:  # it is in <split>/<class>/
+            return True
+        if row.label in listed_classes:  # the table chooses among this class's images, and must agree on their class
+            return row.file in listed_files
+        return every_class and folders_are_classes and row.file not in listed_files  # a class that no table lists
+
+    return list(filter(counts, folder_rows))
+
+
+# ---- 3. Make the sources agree ---------------------------------------------------------------------
+
+
+def _agree_on_labels(sources: _Sources, tree: Tree) -> dict[str, str]:
+    """Each image's class. An image that is given two classes is refused, even if a link hides that."""
+    labels: dict[str, str] = {}
+    first_claims: dict[str, tuple[str, str]] = {}  # for each real path, the first label and its source
+    for source, rows in sources.items():
+        for file, label, _ in rows:
+            first_label, first_source = first_claims.setdefault(tree.real_paths[file], (label, source))
+            if comparable(first_label) != comparable(label):
+                raise Refusal(f"{file} is in two classes: {first_label} by {first_source}, and {label} by {source}")
+            labels.setdefault(file, label)
+    return labels
+
+
+def _agree_on_splits(sources: _Sources, labels: dict[str, str], may_overlap: bool) -> SplitClasses:
+    """Each split's classes. A class in two splits is refused, unless the splits `may_overlap`."""
+    classes: dict[str, set[str]] = defaultdict(set)
+    first_claims: dict[str, tuple[str, str, str]] = {}  # for each class, its first spelling, split and source
+    for source, rows in sources.items():
+        for file, _, split in rows:
+            if not split:
+                continue
+            label = labels[file]
+            classes[split].add(label)
+            first_label, first_split, first_source = first_claims.setdefault(comparable(label), (label, split, source))
+            if split == first_split:
+                continue
+
+            conflict = f"the class {label} is in both {first_split}, by {first_source}, and {split}, by {source}"
+            if label != first_label:
+                raise Refusal(f"{conflict}, once spelt {first_label}: give it one name, or two that differ more")
+            if label.isdigit() and source != first_source:
+                raise Refusal(f"{conflict}, and its number may mean another class in each: give the classes names")
+            if not may_overlap:
+                raise Refusal(
+                    f"{conflict}. Few-shot splits must not share classes: put each class in one split, "
+                    "or score all classes together with evaluate.py --split all"
+                )
+    return {split: list(names) for split, names in classes.items()}
+
+
+def _explain_missing_labels(layout: _Layout) -> Refusal:
+    root = layout.tree.root
+    for path in layout.tree.other_files:
+        if comparable(path.suffix) in PICKLE_SUFFIXES:
+            return Refusal(f'{path} is pickled data; convert it once: python -m tools.convert "{path.parent}" OUT')
+    if layout.split_folders:
+        return Refusal(
+            f"{root} holds splits, not classes, and {layout.split_folders[0]} has no labels: "
+            "put its images in one folder for each class, or add a table with the columns filename,label"
+        )
+    return Refusal(f"{root} holds neither class folders, nor a table of its images with the columns filename,label")
+
+
+def _report(layout: _Layout, labels: dict[str, str]) -> list[str]:
+    for note in layout.notes:
+        say(f"note: {note}")
+    return layout.notes + folders.report_unused(layout.tree, labels, layout.tables)
+
+
+# ---- 4. Draw a split, if the data has none ---------------------------------------------------------
+
+
+def _split_ourselves(classes: set[str], recorded: SplitClasses, layout: _Layout) -> SplitClasses:
+    """Reuse the `recorded` split if most of its classes are here. Otherwise draw a new one."""
+    recorded_classes = set().union(*recorded.values())
+    if len(recorded_classes & classes) > len(recorded_classes) / 2:
+        if classes - recorded_classes:
+            layout.notes.append(
+                f"{len(classes - recorded_classes)} classes are not in the run's split, and are left out"
+            )
+        return recorded
+
+    for path in layout.tree.other_files:
+        if _may_hold_a_split(path, classes, layout):
+            raise Refusal(
+                f"{path} may hold a split that we cannot read: "
+                "turn it into lists such as train.txt, val.txt and test.txt, or move it out of the data"
+            )
+
+    # Sorting by a hash is a shuffle that is the same on every machine.
+    shuffled = sorted(classes, key=lambda name: hashlib.sha256(name.encode(errors="surrogateescape")).digest())
+    # The benchmarks split 64 : 16 : 20. If there are enough classes, each part gets five, for 5-way tasks.
+    at_least = min(5, len(classes) // 3)
+    val_end = max(round(0.16 * len(classes)), at_least)
+    test_end = val_end + max(round(0.2 * len(classes)), at_least)
+    return {"val": shuffled[:val_end], "test": shuffled[val_end:test_end], "train": shuffled[test_end:]}
+
+
+def _may_hold_a_split(path: Path, classes: set[str], layout: _Layout) -> bool:
+    """Could this file, from which we read no split, hold a published one? Our own must never replace that."""
+    if not tables.could_be_a_table(path) or not tables.is_outside_the_classes(path, layout.tree, layout.top):
+        return False
+    if mentions_a_split(path.stem):  # such as train_list.txt
+        return True
+    if comparable(path.suffix) == ".txt":  # a README may well mention the classes and the splits
+        return False
+    words = tables.words_in(path)
+    splits_named = set(map(split_named, words)) - {""}
+    classes_named = sum(tables.last_word(name) in words for name in classes)
+    return path not in layout.tables and len(splits_named) > 1 and classes_named > len(classes) / 2
