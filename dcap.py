@@ -492,7 +492,7 @@ def setting(default: Any, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class FirstSettings:
-    """The backbone, and pretraining (§, Eq. and Table refer to the paper)"""
+    """The backbone, and pretraining. Parentheses say where the paper preset's value comes from"""
 
     backbone: str = setting(
         "resnet12",
@@ -515,7 +515,9 @@ class FirstSettings:
     held_out: float = setting(
         0.1, "fraction of each training class that pretraining holds back, to log its accuracy on (§IV-C)"
     )
-    smoothing: float = setting(0.1, "label smoothing of the loss on the training classes, in both phases (ε in §III-C)")
+    smoothing: float = setting(
+        0.1, "label smoothing when classifying among all training classes, in both phases (ε in §III-C)"
+    )
     weight_decay: float = setting(5e-4, "weight decay, in both phases (§IV-C)")
     epochs: float = setting(100, "number of epochs of pretraining (§IV-C)")
     batch_size: int = setting(256, "images per step in pretraining, over all processes (§IV-C)")
@@ -527,12 +529,14 @@ class FirstSettings:
     )
 
     # These are our own additions (section 6), and are off by default.
-    window: float = setting(1.0, "pretrain on random crops whose side is this fraction of --image-size (ours)")
-    optimizer: Literal["sgd", "muon"] = setting("sgd", "the optimiser of both phases; muon learns faster (ours)")
+    window: float = setting(1.0, "pretrain on random crops whose side is this fraction of --image-size (our addition)")
+    optimizer: Literal["sgd", "muon"] = setting(
+        "sgd", "the optimiser of both phases; muon learns faster (our addition)"
+    )
     schedule: Literal["drops", "linear"] = setting(
         "drops",
         "how the learning rates fall in both phases: tenfold at --lr-drops and --finetune-lr-drops, or linearly to "
-        "0 (ours)",
+        "0 (our addition)",
     )
 
 
@@ -547,17 +551,17 @@ class Settings(FirstSettings):
     meta_weight: float = setting(1.0, "weight of the few-shot classification loss (Eq. 9; η in Table VI)")
     entropy_weight: float = setting(0.1, "weight of the loss that keeps the attention spread out (Eq. 10; β in §IV-C)")
     dense_weight: float = setting(
-        0.5, "weight of the loss on the training classes during fine-tuning (Eq. 11; γ in §IV-C)"
+        0.5,
+        "weight of fine-tuning's auxiliary loss, which classifies among all training classes (Eq. 11; γ in §IV-C)",
     )
     epsilon: Literal["fixed", "printed"] = setting(
         "fixed",
-        "label smoothing during fine-tuning: fixed at --smoothing, or 1 minus the attention, as printed in the "
-        "paper (ε in Eq. 11)",
+        "label smoothing of fine-tuning's auxiliary loss. fixed: the constant --smoothing. printed: 1 minus each "
+        "cell's attention, as the paper prints Eq. 11",
     )
     base_images: Literal["queries", "support", "both"] = setting(
         "queries",
-        "which of a task's images the loss on the training classes is applied to (Eq. 11; the authors' code uses "
-        "the support)",
+        "which of a task's images fine-tuning's auxiliary loss classifies (Eq. 11; the authors' code uses the support)",
     )
     regressor_kernel: int = setting(
         3, "kernel size of the first convolution in the network that predicts the attention (authors' code)"
@@ -568,21 +572,21 @@ class Settings(FirstSettings):
     finetune_queries: tuple[int, int] = setting(
         (15, 10), "query images per class in a fine-tuning task: for 1 shot, and for more shots (§IV-C)"
     )
-    finetune_epochs: float = setting(20, "length of fine-tuning, in thousands of tasks (§IV-C)")
+    finetune_epochs: float = setting(20, "number of epochs of fine-tuning, of 1,000 tasks each (§IV-C)")
     finetune_batch_size: int = setting(4, "tasks per step in fine-tuning, over all processes (§IV-C)")
     finetune_lr: float = setting(0.001, "learning rate of the backbone in fine-tuning (§IV-C)")
     regressor_lr: float = setting(0.01, "learning rate of the network that predicts the attention (§IV-C)")
     finetune_lr_drops: tuple[float, ...] = setting(
         (0.8,),
-        "when fine-tuning's learning rates fall tenfold, in thousands of tasks; a value below 1 is a fraction of "
-        "all tasks (§IV-C)",
+        "epochs at which fine-tuning's learning rates fall tenfold; a value below 1 is a fraction of all epochs "
+        "(§IV-C)",
     )
 
     # These are our own additions (section 6), and are off by default.
     base_loss: Literal["dense", "pooled"] = setting(
         "dense",
-        "what the loss on the training classes classifies in fine-tuning: every cell, with a frozen classifier "
-        "(dense, Eq. 11), or the pooled vector, with a classifier that goes on training (ours)",
+        "input of fine-tuning's auxiliary loss. dense: every cell of the feature map, with a frozen classifier (Eq."
+        " 11). pooled: the pooled vector, with a classifier that goes on training (our addition)",
     )
     finetune_way: int = setting(0, "number of classes in a fine-tuning task; 0 means --way (§IV-C)")
     finetune_shot: int = setting(
@@ -590,15 +594,16 @@ class Settings(FirstSettings):
     )
     finetune_crop_area: float = setting(
         1.0,
-        "smallest fraction of the image that a random resized crop covers in fine-tuning; 1 means no cropping (ours)",
+        "smallest fraction of the image that a random resized crop covers in fine-tuning; 1 means no cropping (our "
+        "addition)",
     )
     coarse_map: int = setting(
         0,
-        "append the feature map to the pooled vector, averaged down to this many cells per side; 0 means not at all"
-        " (ours)",
+        "shrink the feature map to N × N cells, and append it to the pooled vector; 0 turns this off (our addition)",
     )
     mirror_pooling: bool = setting(
-        False, "in evaluation, average a fine-tuned model's features of an image and of its mirror image (ours)"
+        False,
+        "in evaluation, average a fine-tuned model's features of an image and of its mirror image (our addition)",
     )
 
     def __post_init__(self) -> None:

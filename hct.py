@@ -721,14 +721,14 @@ def _setting(default: Any, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class FirstSettings:
-    """The model, the augmentation, the losses, and training stage 1 (§, Eq. and Table refer to the paper)"""
+    """The model, and training stage 1. Parentheses say where the paper preset's value comes from"""
 
     patch: int = _setting(8, "side of an image patch, in pixels (§4.2: ViT-S/8)")
     width: int = _setting(384, "number of features in a token (ViT-S; ViT-Ti has 192)")
     depth: int = _setting(12, "number of blocks in the first transformer (ViT-S)")
     heads: int = _setting(6, "number of attention heads (ViT-S; ViT-Ti has 3)")
     position_grid: int = _setting(
-        0, "side of the grid of position embeddings; 0 means that of a global crop's patches (DINO)"
+        0, "side of the grid of position embeddings; 0 gives one to each patch of a global crop (DINO)"
     )
     drop_path: float = _setting(0.1, "stochastic depth: the probability of skipping a branch of the last block (DINO)")
     head_hidden: int = _setting(2048, "hidden width of the projection head's MLP; 0 makes it a linear layer (DINO)")
@@ -755,16 +755,22 @@ class FirstSettings:
 
     dino_weight: float = _setting(1.0, "weight of DINO's self-distillation loss (Eq. 1)")
     class_weight: float = _setting(
-        1.0, "weight of the class surrogate loss; see also --surrogate-loss (α in Eq. 9 and 10)"
+        1.0,
+        "weight of the loss that pulls an image's [cls] output towards its class's surrogate, which is a learned "
+        "target vector (α in Eq. 9 and 10)",
     )
-    patch_weight: float = _setting(0.1, "weight of the patch surrogate loss; see also --surrogate-loss (β in Eq. 9)")
+    patch_weight: float = _setting(
+        0.1,
+        "weight of the loss that pulls an image's patch tokens towards a second learned target of its class (β in "
+        "Eq. 9)",
+    )
     ce_weight: float = _setting(
         0.0, "weight of a cross-entropy loss on the [cls] token (the baseline in Table 6 has 1)"
     )
     surrogate_loss: Literal["released", "paper"] = _setting(
         "released",
-        "form of the surrogate losses: as the paper prints Eq. 5 and 7, or as released in the authors' code, which "
-        "reverses the KL divergence and multiplies the weights by 16 (30 in stage 2)",
+        "form of the two surrogate losses. released: as in the authors' code, which reverses the KL divergence and "
+        "multiplies --class-weight and --patch-weight by 16 (by 30 in stage 2). paper: as Eq. 5 and 7 are printed",
     )
     surrogate_temperature: float = _setting(
         1.0,
@@ -804,16 +810,18 @@ class FirstSettings:
 
     # These are our own additions (section 8), and are off by default.
     position_start: Literal["noise", "waves"] = _setting(
-        "noise", "initial position embeddings: random noise, or sine-cosine waves (ours)"
+        "noise", "initial position embeddings: random noise, or sine-cosine waves (our addition)"
     )
-    stem: int = _setting(0, "embed the patches with this many 3×3 convolutions; 0 means ViT's linear embedding (ours)")
+    stem: int = _setting(
+        0, "embed the patches with this many 3×3 convolutions; 0 means ViT's linear embedding (our addition)"
+    )
     muon: float = _setting(
         0.0,
-        "train the first transformer's matrices with the Muon optimiser, at this multiple of --lr; 0 means AdamW "
-        "(ours)",
+        "train the first transformer's matrices with the Muon optimiser, at this multiple of --lr; 0 turns this off"
+        " (our addition)",
     )
     mirror_pooling: bool = _setting(
-        False, "in evaluation, average the features of an image and of its mirror image (ours)"
+        False, "in evaluation, average the features of an image and of its mirror image (our addition)"
     )
 
     def view_size(self, scale: float = 1.0) -> int:
@@ -827,8 +835,9 @@ class Settings(FirstSettings):
 
     pooling: Literal["spectral", "released", "grid"] = _setting(
         "spectral",
-        "how tokens are merged between transformers: spectral clustering as in the paper (Eq. 8), or as released in"
-        " the authors' code; or fixed pairs on a grid",
+        "how tokens are merged between transformers. spectral: by spectral clustering of neighbours (Eq. 8). "
+        "released: the same with the authors' code's edge weights, whose softmax covers all tokens. grid: in fixed "
+        "pairs",
     )
     solver: Literal["eigh", "filter"] = _setting(
         "eigh",
@@ -842,15 +851,15 @@ class Settings(FirstSettings):
     one_by_one: bool = _setting(False, "train the second transformer, and only then the third (Table 10)")
     stage2_start: Literal["model", "teacher"] = _setting(
         "model",
-        "which of stage 1's networks becomes the frozen first transformer: model is the student (authors' code); "
-        "teacher is the teacher, unless the student does better on the validation classes",
+        "which of stage 1's two networks stage 2 freezes as its first transformer. model: always the student "
+        "(authors' code). teacher: the teacher if it validates at least as well as the student",
     )
     stage2_depth: int = _setting(12, "number of blocks in the second and in the third transformer (Table 4: ViT-S)")
     stage2_epochs: float = _setting(2, "number of epochs in stage 2 (Table 5)")
     stage2_schedule: float = _setting(
         50,
-        "length in epochs of stage 2's cosine schedules, of which only the first --stage2-epochs are run; 0 means "
-        "--stage2-epochs (our guess)",
+        "length in epochs of stage 2's cosine schedules, of which only the first --stage2-epochs are run; 0 fits "
+        "them to --stage2-epochs (the authors' code has 50)",
     )
     stage2_warmup_epochs: float = _setting(
         10, "epochs of learning rate warm-up in stage 2, up to half its schedule (authors' code)"

@@ -162,7 +162,7 @@ def train_phase(run: runs.Run, name: str) -> None:
 
     if run.machine.compile:
         phase.compile()
-    stepper = Stepper(phase, run.device, run.dtype, run.machine.accumulate, run.tasks.seed)
+    stepper = Stepper(phase, run.device, run.dtype, run.machine.accumulate, run.run_settings.seed)
     if start.training:
         stepper.load_state_dict(start.training)
         start.training.clear()  # free the memory
@@ -193,7 +193,7 @@ def train_phase(run: runs.Run, name: str) -> None:
 
 
 def _make_phase(run: runs.Run, name: str, weights: methods.Weights) -> methods.Phase:
-    torch.manual_seed(run.tasks.seed)  # for the initial weights
+    torch.manual_seed(run.run_settings.seed)  # for the initial weights
     train = run.splits["train"]
     return run.method.make_phase(name, run.settings, len(train.classes), len(train), weights).to(run.device)
 
@@ -217,7 +217,7 @@ def validate(run: runs.Run, name: str, phase: methods.Phase, held_out: data.Spli
         for buffer in phase.buffers():  # each process has its own batch norm statistics, and rank 0's are saved
             dist.broadcast(buffer, 0)
     model = phase.eval().export()["model"]
-    tasks, val = run.tasks, run.splits["val"]
+    tasks, val = run.run_settings, run.splits["val"]
     if tasks.val_images:
         val = val.subset(val.places() < tasks.val_images)
     shots = methods.feed_of(run.method, name, run.settings).serves or tasks.shot

@@ -151,7 +151,8 @@ def train_parser(doc: str | None, method_name: str | None) -> Parser:
         "--preset",
         choices=("paper", "small", "tuned"),
         help="a set of settings: the paper's; small ones, for minutes on a laptop; or our own recipe, for hours on a "
-        "CPU. Brackets below show each preset's value (default: small on the demo set, otherwise paper)",
+        "CPU. Square brackets below show a flag's value in the paper preset, and in any preset that differs "
+        "(default: small on the demo set, otherwise paper)",
     )
     add(
         "--out",
@@ -179,7 +180,7 @@ def train_parser(doc: str | None, method_name: str | None) -> Parser:
             help=f"start from the weights in this checkpoint file, or from the {first} weights in this run folder. "
             f"Training then begins at {second}, unless you give --phase {first}"
             + (" or the data has other classes" if method.CLASS_WEIGHTS else "")
-            + " (default: random weights)",
+            + ". --epochs, --batch-size and --lr apply to the phase that it begins at (default: random weights)",
         )
 
     machine = parser.add_argument_group("The machine")
@@ -193,11 +194,13 @@ def train_parser(doc: str | None, method_name: str | None) -> Parser:
 def _add_settings(settings: type, presets: Mapping[str, Mapping[str, object]], group: Any, leading: Any) -> None:
     """Add a flag for each field that the dataclass `settings` declares itself, and does not inherit."""
     types = typing.get_type_hints(settings)
+    is_of_a_method = settings not in (Machine, RunSettings)
     for field in dataclasses.fields(settings):
         name = field.name
         if name not in inspect.get_annotations(settings):
             continue
-        values = [f"default: {_show(field.default)}"]
+        default = round(field.default, 4) if isinstance(field.default, float) else field.default
+        values = [f"{'paper' if is_of_a_method else 'default'}: {_show(default)}"]
         values += [f"{preset}: {_show(changes[name])}" for preset, changes in presets.items() if name in changes]
         help_text = f"{field.metadata.get('help', '')} [{'; '.join(values)}]"
         its_group = leading if name in _LEADING_SETTINGS else group
@@ -271,7 +274,7 @@ def evaluate_parser(doc: str | None, classifiers: Sequence[str]) -> Parser:
         type=Path,
         metavar="FOLDER",
         help="your labelled examples, usually with a subfolder for each class. If neither --query nor "
-        "--save-classifier is given, each example is labelled by the others, as a check",
+        "--save-classifier is given, the command reports their leave-one-out accuracy",
     )
     add("--query", type=Path, nargs="+", metavar="PATH", help="the images to label, or folders of them")
     add("--save-classifier", **file, help="write the model and its examples to this file, which can then be the RUN")
@@ -298,7 +301,7 @@ def evaluate_parser(doc: str | None, classifiers: Sequence[str]) -> Parser:
         "--stage",
         type=at_least(1, word="joined"),
         nargs="+",
-        metavar="N",
+        metavar="N|joined",
         help="which of HCTransformers' three transformers gives the features: 1, 2 or 3. A benchmark also takes "
         "'joined', which concatenates all three (default: the one that did best on the validation classes)",
     )
@@ -306,8 +309,8 @@ def evaluate_parser(doc: str | None, classifiers: Sequence[str]) -> Parser:
     add(
         "--one-view",
         action="store_true",
-        help="embed each image once, as the papers do (default: a model that was trained with --mirror-pooling "
-        "averages the features of an image and of its mirror image)",
+        help="do not average an image's features with those of its mirror image, even if the run has "
+        "--mirror-pooling; this is how the papers score",
     )
     add(
         "--class-depth",

@@ -18,12 +18,14 @@ def make_batches(run: Run, name: str) -> tuple[data.Batches, data.Split]:
     held_out_per_class = (np.bincount(train.labels) * feed.held_out).astype(int)
     is_held_out = train.places() < held_out_per_class[train.labels]
 
-    views = [data.View(**view, mirror=run.tasks.mirror) for view in feed.views]
+    views = [data.View(**view, mirror=run.run_settings.mirror) for view in feed.views]
     episode = None
     if feed.shot:
-        episode = (feed.way or run.tasks.way, feed.shot + feed.queries)
+        episode = (feed.way or run.run_settings.way, feed.shot + feed.queries)
     rank, world = processes.ranks()
-    batches = data.Batches(train.subset(~is_held_out), views, feed.batch_size, episode, run.tasks.seed, rank, world)
+    batches = data.Batches(
+        train.subset(~is_held_out), views, feed.batch_size, episode, run.run_settings.seed, rank, world
+    )
     return batches, train.subset(is_held_out)
 
 

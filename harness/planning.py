@@ -1,5 +1,8 @@
 """From the flags of `train.py`, the data and the run's folder to a `Run`. Read `settle` first.
 
+A run has three dataclasses of settings: the method's own `Settings`, the `RunSettings` that all
+methods share, and the `Machine`, which says only how it is carried out.
+
 A folder that already holds checkpoints is resumed. It remembers its flags, so only --out has to be
 typed again. `--init` is different: it starts a new run from another run's weights.
 """
@@ -26,21 +29,21 @@ def settle(args: argparse.Namespace) -> Run:
     request = _read_request(args)
 
     # Loading the data needs the settings, for the size of the images and of the tasks.
-    draft_settings, draft_tasks = _resolve_settings(request)
-    splits, classes = _load_data(request, draft_settings, draft_tasks, machine)
+    draft_settings, draft_run_settings = _resolve_settings(request)
+    splits, classes = _load_data(request, draft_settings, draft_run_settings, machine)
     seen = _record_seen_data(request, splits, classes)
 
     # The data in turn decides which phases must be trained, and so what --epochs, --batch-size and --lr mean.
-    phase_names = _choose_phases(request, draft_settings, draft_tasks, seen)
+    phase_names = _choose_phases(request, draft_settings, draft_run_settings, seen)
     request = _aim_flags_at(phase_names[0], request)
     request = _inherit_no_mirror(request, splits["train"])
-    settings, tasks = _resolve_settings(request)
+    settings, run_settings = _resolve_settings(request)
 
     run = Run(
         folder=request.folder,
         method=request.method,
         settings=settings,
-        tasks=tasks,
+        run_settings=run_settings,
         machine=machine,
         device=device,
         workers=workers,
@@ -48,7 +51,7 @@ def settle(args: argparse.Namespace) -> Run:
         splits=splits,
         phases=phase_names,
         init=request.init,
-        record=_make_record(request, settings, tasks, classes, seen),
+        record=_make_record(request, settings, run_settings, classes, seen),
     )
     if request.previous:
         _check_same_run(request, request.previous, run)
@@ -71,7 +74,7 @@ class _Request:
     previous: Checkpoint | None  # the latest checkpoint in the folder, if the run is being resumed
     init: Checkpoint | None  # the checkpoint that --init names
     typed: Values  # the flags of this command that define a run; flags such as --device do not
-    remembered: Values  # the same flags of the earlier commands in this folder
+    earlier_flags: Values  # the same flags of the earlier commands in this folder
     inherited: Values  # the settings that come with the weights of --init
 
     @property
@@ -80,7 +83,7 @@ class _Request:
 
     @property
     def flags(self) -> Values:
-        return self.remembered | self.typed
+        return self.earlier_flags | self.typed
 
 
 def _read_request(args: argparse.Namespace) -> _Request:
@@ -90,15 +93,15 @@ def _read_request(args: argparse.Namespace) -> _Request:
 
     folder = args.out or Path("runs", f"{args.method}-{Path(_data_of(typed)).name}-{_preset_of(typed)}")
     previous = _previous_checkpoint(folder, args.method)
-    remembered = _select(previous["run"].get("flags", {}), defining) if previous else {}
+    earlier_flags = _select(previous["run"].get("flags", {}), defining) if previous else {}
 
-    # A run that has begun no longer needs its --init. So a remembered one may be gone, but a typed one must exist.
-    flags = remembered | typed
+    # A run that has begun no longer needs its --init, so an earlier command's may be gone. A typed one must exist.
+    flags = earlier_flags | typed
     init = None
-    if "init" in typed or ("init" in remembered and Path(remembered["init"]).exists()):
+    if "init" in typed or ("init" in earlier_flags and Path(earlier_flags["init"]).exists()):
         init = _init_checkpoint(Path(flags["init"]), args.method)
     inherited = _inherited_settings(init, flags) if init else {}
-    return _Request(args.method, args.phase, folder, bool(args.out), previous, init, typed, remembered, inherited)
+    return _Request(args.method, args.phase, folder, bool(args.out), previous, init, typed, earlier_flags, inherited)
 
 
 def _select(values: Values, names: list[str]) -> Values:
@@ -148,38 +151,45 @@ def _inherited_settings(init: Checkpoint, flags: Values) -> Values:
 def _resolve_settings(request: _Request) -> tuple[Settings, RunSettings]:
     """Combine the sources of settings. From weakest to strongest: defaults, preset, --init, the folder, flags."""
     method = request.method
-    chosen = request.inherited | _stored_settings(request) | request.typed
+    overrides = request.inherited | _settings_from_folder(request) | request.typed
 
     preset_name = _preset_of(request.flags)
     preset = dict(method.PRESETS[preset_name])
     if preset_name == "small" and _data_of(request.flags) == "demo":
         preset |= method.DEMO
-    if chosen.get("mirror") is False:  # a mirror image is another class, so its features must not be averaged in
+    if overrides.get("mirror") is False:
+        # --no-mirror says that a mirror image is another class, as with b and d. So turn --mirror-pooling off too.
         preset |= method.ONE_VIEW
 
-    values = preset | chosen
+    values = preset | overrides
     return fill(method.Settings, values), fill(RunSettings, values)
 
 
-def _stored_settings(request: _Request) -> Values:
+def _settings_from_folder(request: _Request) -> Values:
     """The settings that a resumed run keeps, even if a newer version of the code has changed its preset."""
     if request.previous is None:
         return {}
-    if _preset_of(request.flags) != _preset_of(request.remembered):
+    if _preset_of(request.flags) != _preset_of(request.earlier_flags):
         return {}  # the user asks for another preset, whose values `_check_same_run` must get to see
-    return request.remembered | _fixed_settings(request, request.previous)
+    return request.earlier_flags | _locked_settings(request, request.previous)
 
 
-def _fixed_settings(request: _Request, previous: Checkpoint) -> Values:
-    """The stored settings that may no longer change. With --phase, the second phase's may, until it has begun."""
+def _locked_settings(request: _Request, previous: Checkpoint) -> Values:
+    """The settings that a resumed run may not change, with their values in its `previous` checkpoint.
+
+    Normally that is all of them. With --phase, those of the second phase stay free until that phase has begun.
+    """
     method = request.method
     second_phase_has_begun = previous["phase"] != method.PHASES[0]
-    fixed = method.FirstSettings if request.only_phase and not second_phase_has_begun else method.Settings
-    return _select({**previous["settings"], **previous["run"]}, names_in(fixed, RunSettings))
+    locked = method.FirstSettings if request.only_phase and not second_phase_has_begun else method.Settings
+    return _select({**previous["settings"], **previous["run"]}, names_in(locked, RunSettings))
 
 
 def _aim_flags_at(phase: str, request: _Request) -> _Request:
-    """Make --epochs, --batch-size and --lr apply to `phase`. For fine-tuning, --lr becomes --finetune-lr."""
+    """Make --epochs, --batch-size and --lr apply to `phase`. For fine-tuning, --lr becomes --finetune-lr.
+
+    If --finetune-lr was typed too, it wins.
+    """
     typed = dict(request.typed)
     for name in ("epochs", "batch_size", "lr"):
         if name in typed:
@@ -189,7 +199,7 @@ def _aim_flags_at(phase: str, request: _Request) -> _Request:
 
 
 def _inherit_no_mirror(request: _Request, train: data.Split) -> _Request:
-    """If --init was trained on these images with --no-mirror, a mirror image is still another class."""
+    """If --init was trained on these images with --no-mirror, this run takes that flag too."""
     init = request.init
     if init and not init["run"]["mirror"] and provenance.was_trained_on(init, train):
         return replace(request, inherited=request.inherited | {"mirror": False})
@@ -200,37 +210,43 @@ def _inherit_no_mirror(request: _Request, train: data.Split) -> _Request:
 
 
 def _load_data(
-    request: _Request, settings: Settings, tasks: RunSettings, machine: Machine
+    request: _Request, settings: Settings, run_settings: RunSettings, machine: Machine
 ) -> tuple[Splits, readers.SplitClasses]:
     """The splits that the run uses, decoded; and the classes of all three splits."""
-    sides = _sides_needed(request.method, settings, tasks)
+    sides = _sides_needed(request.method, settings, run_settings)
     names = ["train", "val", "test"] if machine.report == "test" else ["train", "val"]
     source = _data_of(request.flags)
     data_dir = request.flags.get("data_dir", data.DATA_DIR)
     processes.on_rank_zero(data.locate, source, data_dir)  # only one process may download the data
 
-    # If we drew the split, a new draw could turn classes that the weights were trained on into test classes.
-    # So reuse the earlier split. A resumed run needs all of its classes, but a new run can do without some.
+    # For data that comes with no split, we choose the training, validation and test classes ourselves. Reuse the
+    # earlier run's choice, or classes that the weights were trained on could become test classes. If some of
+    # those classes are gone, a new run goes on without them, but a resumed run is refused.
     earlier = request.previous or request.init
     earlier_split = earlier["classes"] if earlier else None
     splits, classes = data.load_splits(
-        source, names, data_dir, earlier_split, tasks.class_depth, classes_may_be_missing=request.previous is None
+        source,
+        names,
+        data_dir,
+        earlier_split,
+        run_settings.class_depth,
+        classes_may_be_missing=request.previous is None,
     )
     for name in names[1:]:
-        benchmarks.check_tasks(splits[name], name, tasks.way, tasks.images_per_class)
+        benchmarks.check_tasks(splits[name], name, run_settings.way, run_settings.images_per_class)
 
     for name in names:
         cache_bytes = 0 if name == "test" else machine.cache_gb * 2**30  # the test images are needed only at the end
         splits[name] = splits[name].decoded(sides[name], cache_bytes)
-    if tasks.train_images:
-        splits["train"] = splits["train"].subset(splits["train"].places() < tasks.train_images)
+    if run_settings.train_images:
+        splits["train"] = splits["train"].subset(splits["train"].places() < run_settings.train_images)
     _describe(splits)
     return splits, classes
 
 
-def _sides_needed(method: Method, settings: Settings, tasks: RunSettings) -> dict[str, int]:
+def _sides_needed(method: Method, settings: Settings, run_settings: RunSettings) -> dict[str, int]:
     """For each split, the shorter side to which its images can shrink without blurring any crop of them."""
-    phase_names = method.phase_names(settings, tasks.shot)
+    phase_names = method.phase_names(settings, run_settings.shot)
     with torch.random.fork_rng(devices=[]):  # planning must not use up the caller's random numbers
         model = method.make_model(phase_names[0], settings, classes=1)
     test_side = round(model.image_size / model.test_crop)
@@ -263,10 +279,10 @@ def _record_seen_data(request: _Request, splits: Splits, classes: readers.SplitC
 # ---- 4. The phases ---------------------------------------------------------------------------------
 
 
-def _choose_phases(request: _Request, settings: Settings, tasks: RunSettings, seen: SeenData) -> list[str]:
+def _choose_phases(request: _Request, settings: Settings, run_settings: RunSettings, seen: SeenData) -> list[str]:
     """The phases that this command trains. The second phase may have several parts, such as finetune-1shot."""
     first, second = request.method.PHASES
-    all_phases = request.method.phase_names(settings, tasks.shot)
+    all_phases = request.method.phase_names(settings, run_settings.shot)
     later_phases = [name for name in all_phases if name != first]
     if request.only_phase == first:
         if first not in all_phases:
@@ -283,12 +299,16 @@ def _init_replaces_first_phase(request: _Request, seen: SeenData) -> bool:
         return False
     if seen["new_classes"]:  # the first phase has to train a classifier for these classes
         return False
+    if "init" in request.typed:
+        return True
+    # Only an earlier command had --init. If that one also had --phase, it trained the first phase further
+    # in this folder, and that training must be able to resume.
     has_own_first_phase = runs.phase_file(request.folder, request.method.PHASES[0]) is not None
-    return "init" in request.typed or not has_own_first_phase
+    return not has_own_first_phase
 
 
 def _make_record(
-    request: _Request, settings: Settings, tasks: RunSettings, classes: readers.SplitClasses, seen: SeenData
+    request: _Request, settings: Settings, run_settings: RunSettings, classes: readers.SplitClasses, seen: SeenData
 ) -> RunRecord:
     """What each of the run's checkpoints will say about it."""
     flags = request.flags
@@ -298,7 +318,7 @@ def _make_record(
         "format": checkpoints.FORMAT,
         "method": request.method_name,
         "settings": asdict(settings),
-        "run": cast(RunInfo, dict(asdict(tasks), **inputs, flags=flags)),
+        "run": cast(RunInfo, dict(asdict(run_settings), **inputs, flags=flags)),
         "classes": classes,
         "source": checkpoints.source_hash(),
         "notes": request.previous["notes"] if request.previous else [],
@@ -313,12 +333,12 @@ def _check_same_run(request: _Request, previous: Checkpoint, run: Run) -> None:
     # Without --out or --phase, the user may have meant a new run, which happens to have the same default folder.
     if not request.folder_was_named and not request.only_phase:
         need_not_be_repeated = [*request.typed, "data_dir", "preset"]
-        omitted = {name: value for name, value in request.remembered.items() if name not in need_not_be_repeated}
+        omitted = {name: value for name, value in request.earlier_flags.items() if name not in need_not_be_repeated}
         if omitted:
             raise Refusal(f"{run.folder} holds a run with {cli.as_flags(omitted)}: give that too, or give --out")
 
-    now = asdict(run.settings) | asdict(run.tasks)
-    differing = {name: value for name, value in _fixed_settings(request, previous).items() if now[name] != value}
+    now = asdict(run.settings) | asdict(run.run_settings)
+    differing = {name: value for name, value in _locked_settings(request, previous).items() if now[name] != value}
     if differing:
         raise Refusal(
             f"{run.folder} holds another run, with {cli.as_flags(differing)}: choose another --out "
@@ -342,7 +362,8 @@ def _check_phase(run: Run, name: str) -> None:
         raise Refusal(f"{batches.world} processes cannot share a batch of {batches.batch_size}: change {batch_flag}")
     if batches.episode:
         way, images_per_class = batches.episode
-        benchmarks.check_tasks(batches.split, "train", way, images_per_class, f"{run.method.PHASES[1]}-")
+        flag_prefix = f"{run.method.PHASES[1]}-"  # so that an error names --finetune-way, and not --way
+        benchmarks.check_tasks(batches.split, "train", way, images_per_class, flag_prefix)
     elif batches.batch_size > len(batches.split):
         raise Refusal(f"a batch exceeds the {len(batches.split)} training images: lower {batch_flag}")
 

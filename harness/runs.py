@@ -22,7 +22,7 @@ class Run:
     folder: Path
     method: Method
     settings: Settings  # the method's own
-    tasks: RunSettings
+    run_settings: RunSettings  # those that all methods share
     machine: Machine
     device: torch.device
     workers: int

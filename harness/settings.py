@@ -17,7 +17,9 @@ class RunSettings:
     seed: int = _setting(0, "random seed for the initial weights, the order of the data and the augmentation")
     way: int = _setting(5, "number of classes in a few-shot task")
     shot: tuple[int, ...] = _setting((1, 5), "numbers of labelled examples per class to validate and test with")
-    queries: int = _setting(15, "number of query images per class in validation tasks, and in DCAP's test tasks")
+    queries: int = _setting(
+        15, "query images per class in a task; HCTransformers' final test uses all remaining images"
+    )
     train_images: int = _setting(0, "train on only this many images of each class; 0 means all")
     val_images: int = _setting(0, "validate on only this many images of each class; 0 means all")
     mirror: bool = _setting(True, "flip training images at random; turn this off if a mirror image is another class")

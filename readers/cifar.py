@@ -51,8 +51,8 @@ def read(path: Path, benchmark: str) -> tuple[np.ndarray, np.ndarray, SplitClass
         images = np.concatenate([parts["train"]["data"], parts["test"]["data"]]).reshape(-1, 3, 32, 32)
         names = np.array(parts["meta"]["fine_label_names"], dtype=str)[labels]
     except (tarfile.TarError, EOFError, KeyError, TypeError, ValueError):
-        if "cifar" not in path.name.lower():
-            raise Refusal(f"{path} is not CIFAR-100's archive: unpack it, and give the folder") from None
+        if path.is_file() and "cifar" not in path.name.lower():
+            raise Refusal(f"only CIFAR-100's archive is read directly: unpack {path}, and give the folder") from None
         raise Refusal(
             f"{path} is cut off, or is not CIFAR-100's archive: fetch {URL} and put it in its place. "
             "If it holds image files, unpack it and give the folder"

@@ -34,7 +34,7 @@ class Dataset:
 
 
 def read_dataset(root: Path, wanted: Sequence[str], depth: int, recorded: SplitClasses) -> Dataset:
-    """Read the folder `root`, of which the caller will use the splits `wanted`, or "all".
+    """Read the folder `root`. `wanted` lists the splits that are needed; ["all"] means every class.
 
     Class folders lie `depth` folders deep. `recorded` is the split of an earlier run, or is empty.
     """
@@ -59,7 +59,7 @@ def read_dataset(root: Path, wanted: Sequence[str], depth: int, recorded: SplitC
 
 def read_examples(root: Path, depth: int = 1, known_classes: Collection[str] = ()) -> list[Row]:
     """Read the labelled examples of `--support`. They may be added to a classifier that has `known_classes`."""
-    # To a classifier one may add a single class, so its folder must not be mistaken for an archive's wrapper.
+    # A lone subfolder is normally skipped, as in birds/birds/owl/. When adding to a classifier, it is the new class.
     layout = _find_layout(Tree(root), depth, may_be_wrapped=not known_classes)
     if len(layout.split_folders) > 1:
         raise Refusal(f"{root} holds splits, not classes: give one of them, such as {layout.split_folders[-1]}")
@@ -79,8 +79,12 @@ def _label_loose_images(layout: "_Layout", known_classes: Collection[str]) -> di
 
     by_file_name = {file: class_name(Path(file).stem) for file in files}
     folder_name = class_name(top.resolve().name)
-    files_name_known_classes = not set(known_classes).isdisjoint(by_file_name.values())
-    if known_classes and (folder_name in known_classes or not files_name_known_classes):
+    # Someone who adds the folder owl/ to a classifier means one class. Files such as cat.png, where cat is a
+    # known class, show instead that each file is named after its class.
+    is_adding = bool(known_classes)
+    files_are_named_by_class = any(name in known_classes for name in by_file_name.values())
+    is_one_class = folder_name in known_classes or not files_are_named_by_class
+    if is_adding and is_one_class:
         say(f"note: {top} has no class folders, so its {len(files):,} images are added as one class, {folder_name}")
         return dict.fromkeys(files, folder_name)
     say(f"note: {top} has no class folders, so each of its {len(files):,} images is a class, named after its file")
@@ -168,9 +172,11 @@ def _read_image_tables(
     for table in contents:
         rows = matching.match_images(table, index, needed_splits)
         named_rows = matching.name_numbered_classes(rows, table, folder_labels)
-        # A stored run that knows these classes by their numbers must go on finding them.
-        if _labels_of(named_rows) <= recorded_classes or not _labels_of(rows) <= recorded_classes:
-            rows = named_rows
+        # An earlier run may have recorded these classes by their numbers. Then they must keep those.
+        run_knows_numbers = _labels_of(rows) <= recorded_classes
+        run_knows_names = _labels_of(named_rows) <= recorded_classes
+        keep_numbers = run_knows_numbers and not run_knows_names
+        rows = matching.complete_labels(rows if keep_numbers else named_rows, folder_labels)
         rows_by_table[table.path] = [row._replace(split=row.split or folder_splits.get(row.file, "")) for row in rows]
     matching.check_labels(rows_by_table, _labels_of(folder_rows))
     return rows_by_table
@@ -196,26 +202,34 @@ def _read_class_tables(contents: list[tables.Table], folder_rows: list[Row]) -> 
 
 
 def _folder_rows_beside_tables(folder_rows: list[Row], table_rows: list[Row], every_class: bool) -> list[Row]:
-    """Which folders' names still count as labels. Beside a table, a folder such as batch1/ may only store files."""
+    """The rows of the folders that still count when there are tables too.
+
+    A folder such as batch1/ may only store files, and then its name is not a label.
+    """
     listed_files = {row.file for row in table_rows}
     listed_classes = _labels_of(table_rows)
-    folders_are_classes = not listed_classes.isdisjoint(_labels_of(folder_rows))
+    folders_are_classes = bool(listed_classes & _labels_of(folder_rows))
 
-    def counts(row: Row) -> bool:
-        if row.split:  # it is in <split>/<class>/
-            return True
-        if row.label in listed_classes:  # the table chooses among this class's images, and must agree on their class
-            return row.file in listed_files
-        return every_class and folders_are_classes and row.file not in listed_files  # a class that no table lists
-
-    return list(filter(counts, folder_rows))
+    kept = []
+    for row in folder_rows:
+        if row.split:
+            # In <split>/<class>/, a folder is always a class.
+            kept.append(row)
+        elif row.label in listed_classes and row.file in listed_files:
+            # The folder and a table both label this image. Keep both rows, so that they can be compared.
+            kept.append(row)
+        elif row.label not in listed_classes and row.file not in listed_files:
+            # No table has this class, so it is in no split. But `--split all` asks for every class.
+            if every_class and folders_are_classes:
+                kept.append(row)
+    return kept
 
 
 # ---- 3. Make the sources agree ---------------------------------------------------------------------
 
 
 def _agree_on_labels(sources: _Sources, tree: Tree) -> dict[str, str]:
-    """Each image's class. An image that is given two classes is refused, even if a link hides that."""
+    """Each image's class. An image that is given two classes is refused, even if a linked folder hides that."""
     labels: dict[str, str] = {}
     first_claims: dict[str, tuple[str, str]] = {}  # for each real path, the first label and its source
     for source, rows in sources.items():

@@ -104,13 +104,14 @@ def find_split_folders(tree: Tree, top: Path) -> list[Path]:
     named_as_splits = [folder for folder in folders if split_named(folder.name)]
     others = [folder for folder in folders if not split_named(folder.name)]
 
-    # They are splits if there are several, and they are the majority. Otherwise they must hold class folders.
-    splits = named_as_splits
-    if len(splits) < 2 or len(splits) <= len(others):
-        splits = [folder for folder in splits if tree.image_folders(folder)]
-
-    if splits and len(others) >= len(splits):
-        raise Refusal(f"{splits[0]} could be a split, or a class like {others[0]} beside it: rename or move one")
+    if len(named_as_splits) >= 2 and len(named_as_splits) > len(others):
+        # As in train/, val/ and test/: the names leave no doubt.
+        splits = named_as_splits
+    else:
+        # Beside bus/ and car/, train/ is a class if it holds only images. If it holds folders, we cannot tell.
+        splits = [folder for folder in named_as_splits if tree.image_folders(folder)]
+        if splits and others:
+            raise Refusal(f"{splits[0]} could be a split, or a class like {others[0]} beside it: rename or move one")
     _refuse_two_folders_for_one_split(splits)
     return splits
 
@@ -188,4 +189,6 @@ def _page_notes(files: Collection[str]) -> list[str]:
     with_pages = list(filter(images.has_several_pages, files))
     if not with_pages:
         return []
-    return [f"only the first page is read of {len(with_pages):,} TIFF files with several, such as {with_pages[0]}"]
+    return [
+        f"{len(with_pages):,} TIFF files have several pages, and only the first page is read, such as {with_pages[0]}"
+    ]

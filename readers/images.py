@@ -79,11 +79,12 @@ def to_rgb(image: Image.Image) -> Image.Image:
     """Convert a Pillow image of any mode to a new, upright RGB image. Refuse it if that would lose the picture."""
     filename = getattr(image, "filename", "")
     name = filename or "an image"
-    # Pillow forgets how many bits the file had once it has decoded it, so look now.
+    # Pillow forgets how many bits the file had once it has decoded it, so look now, for a raw mode such as RGB;16B.
     has_16_bits = re.search(";16[BLN]", str(getattr(image, "tile", "")))
     tiff_bits = getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE)
 
     # If Pillow knows the file's name, it maps an uncompressed TIFF into memory, and scrambles a rotated one.
+    # So hide the name while loading.
     vars(image)["filename"] = ""
     image.load()
     vars(image)["filename"] = filename
@@ -95,7 +96,8 @@ def to_rgb(image: Image.Image) -> Image.Image:
         image = _to_8_bits(np.asarray(image), name, white=1)
     elif image.mode.startswith("I"):
         image = _to_8_bits(np.asarray(image), name, white=4095 if tiff_bits == (12,) else 65535)
-    elif has_16_bits and np.asarray(image.convert("RGB")).max() < 16:  # of colour, Pillow keeps the upper 8 bits
+    elif has_16_bits and np.asarray(image.convert("RGB")).max() < 16:
+        # For a 16-bit colour image, Pillow has kept only the upper 8 bits.
         raise Refusal(f"{name} uses too few of its 16 bits, and would be black: save it in 8 bits")
 
     rgb = _on_background(image.convert("RGBA")) if image.has_transparency_data else image.convert("RGB")

@@ -24,7 +24,7 @@ class ImageIndex:
         self.has_class_folders = has_class_folders
         # a/b/c.png is filed under "a/b/c.png", "b/c.png" and "c.png", and under the same without the suffix.
         self.files_by_ending: dict[str, list[str]] = defaultdict(list)
-        folders_above_root = max(len(tree.root.parts) - 1, 0)
+        folders_above_root = max(len(tree.root.parts) - 1, 0)  # a table's paths may start with the root's own name
         for file in tree.real_paths:
             for ending in _endings(comparable(file).split("/")[folders_above_root:]):
                 for name in {ending, os.path.splitext(ending)[0]}:
@@ -36,7 +36,7 @@ class ImageIndex:
         if self.has_class_folders and len(endings) > 1:
             endings.pop()  # "fox/1.png" must not match eel/1.png by the file's name alone
 
-        # A bare "1.png" may be in the table's own folder, in its class's folder, or in its split's folder.
+        # A bare "1.png" may be in the table's own folder, in its class's folder, or in train/ if it is train.csv.
         folders = [row.label, table.stem]
         if table.parent != self.root:
             folders.insert(0, table.parent.relative_to(self.root).as_posix())
@@ -86,6 +86,16 @@ def name_numbered_classes(rows: list[Row], table: Table, folder_labels: dict[str
     else:
         return rows
     return [row._replace(label=name) for row, name in zip(rows, names, strict=True)]
+
+
+def complete_labels(rows: list[Row], folder_labels: dict[str, str]) -> list[Row]:
+    """With --class-depth 2, a table may say "alpha" for the class folder "Greek/alpha". Use the whole name."""
+    completed = []
+    for row in rows:
+        folder_label = folder_labels.get(row.file, "")
+        is_abbreviated = folder_label.endswith(f"/{row.label}")
+        completed.append(row._replace(label=folder_label) if is_abbreviated else row)
+    return completed
 
 
 def _correspond(numbers: list[str], names: list[str]) -> bool:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from . import images
 from .folders import Tree
 from .messages import Refusal
-from .names import PICKLE_SUFFIXES, Row, comparable, mentions_a_split, split_named
+from .names import PICKLE_SUFFIXES, Row, class_name, comparable, mentions_a_split, split_named
 
 MAX_LINE = 100_000  # characters
 _SEARCHED_BYTES = 16 << 20  # how much of a file is searched for the names of images
@@ -63,22 +63,25 @@ def find_tables(tree: Tree, top: Path, has_split_folders: bool) -> list[Path]:
     tables = []
     for path in candidates:
         words = words_in(path)
-        # Without its suffix, an image's name could be any word or number. So then most images must be named.
-        names_most_stems = len(words & image_stems) > len(tree.real_paths) / 2 and comparable(path.suffix) != ".txt"
-        if names_most_stems or _are_many(words & image_names, image_names):
+        # A table may leave out the suffixes. But a stem such as "12" or "cat" can match by chance, so stems
+        # count only if the file has those of most images, and never in a .txt file, which may be prose.
+        has_most_stems = len(words & image_stems) > len(tree.real_paths) / 2 and comparable(path.suffix) != ".txt"
+        if has_most_stems or _are_many(words & image_names, image_names):
             tables.append(path)
         elif is_named_after_a_split(path) and is_outside_the_classes(path, tree, top):
-            # Without split folders, ignoring even a broken train.txt would put our own split in its place.
+            # This may be a list of classes, such as train.txt. If nothing else gives the split, it is read
+            # whatever it holds. Beside split folders, it is read only if it mentions an image or a folder.
             if not has_split_folders or words & all_names:
                 tables.append(path)
     return tables
 
 
-def _are_many(named: set[str], image_names: set[str]) -> bool:
-    """A README may mention an image. A table names a tenth of them, or twenty, or all that there are."""
-    if len(named) < 2:
-        return bool(named) and named == image_names
-    return len(named) >= min(len(image_names) / 10, 20)
+def _are_many(mentioned: set[str], image_names: set[str]) -> bool:
+    """Does a file mention enough images to be a table? A README may mention one, or a few among hundreds."""
+    if len(image_names) == 1:
+        return len(mentioned) == 1
+    a_tenth = len(image_names) / 10
+    return len(mentioned) >= 2 and len(mentioned) >= min(a_tenth, 20)
 
 
 def is_outside_the_classes(path: Path, tree: Tree, top: Path) -> bool:
@@ -87,8 +90,14 @@ def is_outside_the_classes(path: Path, tree: Tree, top: Path) -> bool:
 
 
 # A word is a run of ASCII letters, digits, dots, dashes and underscores. Those look the same in every
-# common encoding, so a file can be searched without knowing its encoding or its format.
+# common encoding, so a file can be searched without knowing its encoding or its format. Any run of
+# other letters, also as JSON escapes them, counts as one underscore: "José.png" is the word "jos_.png".
 _WORD = re.compile(r"[a-z0-9_.-]+")
+_NOT_ASCII = re.compile(r"(?:[^\x00-\x7f]|\\u[0-9a-f]{4})+")
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(_NOT_ASCII.sub("_", text).lower())
 
 
 def words_in(path: Path) -> set[str]:
@@ -100,16 +109,15 @@ def words_in(path: Path) -> set[str]:
         for member in {"xl/sharedStrings.xml", "xl/worksheets/sheet1.xml", "content.xml"} & set(archive.namelist()):
             content += archive.open(member).read(_SEARCHED_BYTES)
 
-    text = content.replace(b"\0", b"").decode("latin-1").lower()  # UTF-16 pads ASCII with zero bytes
-    text = re.sub(r"\\u[0-9a-f]{4}", " ", text)  # JSON's escape for a character outside ASCII
-    words = set(_WORD.findall(text))
+    text = content.replace(b"\0", b"").decode("latin-1")  # UTF-16 pads ASCII with zero bytes
+    words = set(_words(text))
     without_prefix = {word.partition("-")[2] for word in words}  # Label Studio puts "HASH-" before a file's name
     return (words | without_prefix) - {""}
 
 
 def last_word(name: str) -> str:
     """The word by which `words_in` would find a file or a folder: "ant.png" for "photos/red ant.png"."""
-    words = _WORD.findall(name.lower())
+    words = _words(class_name(name))
     return words[-1] if words else ""
 
 
@@ -245,12 +253,13 @@ def _only_column(path: Path, header: _Header, columns: list[int]) -> int:
 
 
 def _class_columns(header: _Header, body: _Body) -> list[int]:
-    """The columns that could hold the class. A column that only numbers the classes of another is left out."""
+    """The columns that could hold the class. If one has 0, 1, 2 where another has cat, dog, fox, take the names."""
     columns = header.columns(_CLASS_HEADINGS)
     values = {column: {cells[column] for cells in body.values()} for column in columns}
+    # Columns correspond one to one if each alone has as many different values as all of them together.
     combinations = {tuple(cells[column] for column in columns) for cells in body.values()}
-    all_agree = all(len(values[column]) == len(combinations) for column in columns)
-    if not all_agree:
+    are_one_to_one = all(len(values[column]) == len(combinations) for column in columns)
+    if not are_one_to_one:
         return columns
     with_names = [column for column in columns if not all(map(str.isdigit, values[column]))]
     return with_names or columns[:1]
@@ -263,7 +272,8 @@ def _split_columns(header: _Header, body: _Body, class_column: int) -> list[int]
         return columns
     for column, heading in enumerate(header.headings):
         split_names = sum(bool(split_named(cells[column])) for cells in body.values())
-        is_yes_or_no = len({cells[column] for cells in body.values()}) == 2  # such as is_train
+        # We cannot read a column such as is_train. It is returned so that it is refused, and not ignored.
+        is_yes_or_no = len({cells[column] for cells in body.values()}) == 2
         if split_names > len(body) / 2 or (is_yes_or_no and mentions_a_split(heading)):
             columns.append(column)
     return [column for column in columns if column != class_column]

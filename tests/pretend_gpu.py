@@ -160,6 +160,8 @@ def dispatch(operator, args, kwargs):
     cpu_args, cpu_kwargs = tree_map(lambda x: x.inner if isinstance(x, CudaTensor) else x, (args, kwargs))
     if asked_device:
         cpu_kwargs["device"] = torch.device("cpu")
+    if name in ("_softmax", "_log_softmax") and cpu_args[2]:  # only CUDA's kernel can turn half into float
+        cpu_args = cpu_args[0].float(), cpu_args[1], False
     result = operator(*cpu_args, **cpu_kwargs)
     if device.type != "cuda":
         return result

@@ -162,11 +162,11 @@ def test_one_view_tells_mirror_images_apart_and_is_saved(tmp_path, capsys):
 def test_the_linear_classifier_weighs_classes_equally():
     """So repeating one class's examples changes nothing, once there are enough for the learning rate's limit."""
     labels = torch.arange(3).repeat_interleave(50)
-    support = torch.randn(3, 8)[labels] + torch.randn(150, 8)
+    support = (torch.randn(3, 8)[labels] + torch.randn(150, 8)).double()
     repeated = torch.cat([torch.arange(150), torch.arange(50).repeat(5)])
     once, _ = evaluate.fit(support[None], labels, "linear")
     often, _ = evaluate.fit(support[None, repeated], labels[repeated], "linear")
-    assert torch.allclose(once, often, atol=1e-4)
+    assert torch.allclose(once, often, atol=1e-8)
 
 
 @cases(

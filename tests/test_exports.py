@@ -179,7 +179,7 @@ def test_an_archive_of_folders_is_to_be_unpacked(tmp_path):
     class_folders(tmp_path / "birds")
     with tarfile.open(tmp_path / "birds.tgz", "w:gz") as archive:
         archive.add(tmp_path / "birds", "birds")
-    with pytest.raises(data.Refusal, match="birds.tgz is not CIFAR-100's archive: unpack it"):
+    with pytest.raises(data.Refusal, match="unpack .*birds.tgz, and give the folder"):
         data.load_split(tmp_path / "birds.tgz", "all")
 
 
@@ -202,3 +202,19 @@ def test_all_copies_are_listed_and_removing_them_works(runs, tmp_path, capsys):
     for path in listed:
         (source / path).unlink()
     assert len(listed) == 6 and not np.any(["copies" in note for note in scored(capsys, *command)[0]["notes"]])
+
+
+def test_a_list_without_labels_keeps_classes_of_different_alphabets_apart(tmp_path):
+    files = ["greek/a/1.png", "latin/a/1.png"]
+    write_images(tmp_path, *files)
+    (tmp_path / "test.txt").write_text("\n".join(files))
+    assert data.load_split(tmp_path, "test", class_depth=2).classes == ["greek/a", "latin/a"]
+
+
+def test_names_outside_ascii_are_found_in_a_table_and_not_in_a_readme(tmp_path):
+    write_images(tmp_path, "a/猫.png", "b/犬.png")
+    (tmp_path / "README.txt").write_text("All files are *.png")
+    assert len(data.load_split(tmp_path, "all")) == 2
+    (tmp_path / "export.json").write_text(json.dumps(["猫.png", "犬.png"]))
+    with pytest.raises(data.Refusal, match="export.json names the images"):
+        data.load_split(tmp_path, "all")

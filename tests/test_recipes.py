@@ -88,7 +88,7 @@ def test_every_default_is_the_papers(method, tmp_path):
     wanted = {name: value for values in DEFAULTS[method].values() for name, value in values.items()}
     run = train.plan([method, "--preset", "paper", "--out", tmp_path])
     assert dataclasses.asdict(run.settings) == dataclasses.asdict(run.method.Settings()) == wanted
-    assert (run.tasks.way, run.tasks.shot, run.tasks.queries) == (5, (1, 5), 15)
+    assert (run.run_settings.way, run.run_settings.shot, run.run_settings.queries) == (5, (1, 5), 15)
 
 
 # ---- HCTransformers' schedules, on both sides of each turning point. An epoch has 10 steps. ---------

@@ -136,7 +136,7 @@ def test_no_mirror_is_inherited_on_the_same_data_only(tiny, tmp_path, monkeypatc
         run = train.plan(
             argv("dcap", source, tmp_path / "second", f"--init {tmp_path / 'first'} --batch-size 4 {flags}")
         )
-        assert run.tasks.mirror == run.settings.mirror_pooling == mirrors
+        assert run.run_settings.mirror == run.settings.mirror_pooling == mirrors
 
 
 @pytest.fixture

@@ -168,7 +168,7 @@ def _check_stored_run(words: list[str], folder: Path) -> None:
     first_phase = fresh.method.PHASES[0]
     only_first_phase = stored["phase"] == first_phase or fresh.phases == [first_phase]
     relevant = names_in(fresh.method.FirstSettings if only_first_phase else fresh.method.Settings, RunSettings)
-    wanted = {**asdict(fresh.settings), **asdict(fresh.tasks)}
+    wanted = {**asdict(fresh.settings), **asdict(fresh.run_settings)}
     found = {**stored["settings"], **stored["run"]}
     differing = {name: found[name] for name in relevant if found[name] != wanted[name]}
     if stored["run"]["init"] and not fresh.init:
