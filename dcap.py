@@ -492,7 +492,7 @@ def setting(default: Any, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class FirstSettings:
-    """The backbone, and pretraining. Parentheses say where the paper preset's value comes from"""
+    """The backbone, and pretraining"""
 
     backbone: str = setting(
         "resnet12",
@@ -557,7 +557,7 @@ class Settings(FirstSettings):
     epsilon: Literal["fixed", "printed"] = setting(
         "fixed",
         "label smoothing of fine-tuning's auxiliary loss. fixed: the constant --smoothing. printed: 1 minus each "
-        "cell's attention, as the paper prints Eq. 11",
+        "cell's attention, as in Eq. 11. That form erases the labels, so even the paper preset uses the constant",
     )
     base_images: Literal["queries", "support", "both"] = setting(
         "queries",
@@ -570,7 +570,9 @@ class Settings(FirstSettings):
         2.2, "initial bias of the attention's logit; with 2.2, the attention starts at 0.9 (our choice)"
     )
     finetune_queries: tuple[int, int] = setting(
-        (15, 10), "query images per class in a fine-tuning task: for 1 shot, and for more shots (§IV-C)"
+        (15, 10),
+        "query images per class in a fine-tuning task; the first number is for 1-shot tasks, and the second for all"
+        " others (§IV-C)",
     )
     finetune_epochs: float = setting(20, "number of epochs of fine-tuning, of 1,000 tasks each (§IV-C)")
     finetune_batch_size: int = setting(4, "tasks per step in fine-tuning, over all processes (§IV-C)")

@@ -721,7 +721,7 @@ def _setting(default: Any, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class FirstSettings:
-    """The model, and training stage 1. Parentheses say where the paper preset's value comes from"""
+    """The model, and training stage 1"""
 
     patch: int = _setting(8, "side of an image patch, in pixels (§4.2: ViT-S/8)")
     width: int = _setting(384, "number of features in a token (ViT-S; ViT-Ti has 192)")
@@ -747,7 +747,7 @@ class FirstSettings:
         (0.05, 0.4), "smallest and largest fraction of the image that a local crop covers (DINO)"
     )
     colour: float = _setting(
-        1.0, "factor on the probabilities of colour jitter, greyscale, blur and solarisation (DINO)"
+        1.0, "multiply the probabilities of colour jitter, greyscale, blur and solarisation by this (DINO)"
     )
     test_crop: float = _setting(
         0.875, "fraction of an image's shorter side that evaluation sees (authors' code: 224/256)"
@@ -769,29 +769,32 @@ class FirstSettings:
     )
     surrogate_loss: Literal["released", "paper"] = _setting(
         "released",
-        "form of the two surrogate losses. released: as in the authors' code, which reverses the KL divergence and "
-        "multiplies --class-weight and --patch-weight by 16 (by 30 in stage 2). paper: as Eq. 5 and 7 are printed",
+        "form of the losses that --class-weight and --patch-weight weigh. paper: exactly Eq. 5 and 7. released: as "
+        "in the authors' code, which reverses the KL divergence and multiplies both weights by 16 (by 30 in stage "
+        "2). The paper preset follows their code",
     )
     surrogate_temperature: float = _setting(
         1.0,
-        "softmax temperature of the head's output in the class surrogate loss, with --surrogate-loss released "
-        "(authors' code)",
+        "softmax temperature of the head's output in the loss that --class-weight weighs; it applies only with "
+        "--surrogate-loss released (authors' code)",
     )
     surrogate_std: float = _setting(
         1.0,
-        "standard deviation of the class surrogates' initial values; a large one makes them nearly one-hot "
-        "(authors' code)",
+        "standard deviation of the initial class surrogates, each class's learned target; a large one makes them "
+        "nearly one-hot (authors' code)",
     )
     # The authors' code never averages the surrogates' gradients, so each of their 8 GPUs has its own copy, which an
     # eighth of the images train. Our single copy would draw the classes together much sooner at their learning rate.
     # This lower one matches eight copies in a simulation, and the weight decay keeps their product the same.
     surrogate_lr: float = _setting(
         0.6,
-        "learning rate of the surrogates, as a multiple of --lr (γ2 / γ1 in Eq. 3 and 4; matches the authors' code "
-        "on 8 GPUs)",
+        "learning rate of the surrogates, each class's learned targets, as a multiple of --lr (matches the authors'"
+        " code on 8 GPUs)",
     )
     surrogate_decay: float = _setting(
-        1.67, "weight decay of the surrogates, as a multiple of --weight-decay (matches the authors' code on 8 GPUs)"
+        1.67,
+        "weight decay of the surrogates, each class's learned targets, as a multiple of --weight-decay (matches the"
+        " authors' code on 8 GPUs)",
     )
 
     teacher_momentum: float = _setting(0.996, "initial momentum of the teacher's moving average; it rises to 1 (DINO)")
@@ -851,15 +854,15 @@ class Settings(FirstSettings):
     one_by_one: bool = _setting(False, "train the second transformer, and only then the third (Table 10)")
     stage2_start: Literal["model", "teacher"] = _setting(
         "model",
-        "which of stage 1's two networks stage 2 freezes as its first transformer. model: always the student "
-        "(authors' code). teacher: the teacher if it validates at least as well as the student",
+        "which network from stage 1 becomes stage 2's frozen first transformer. model: the student, as in the "
+        "authors' code. teacher: the teacher or the student, whichever validates better",
     )
     stage2_depth: int = _setting(12, "number of blocks in the second and in the third transformer (Table 4: ViT-S)")
     stage2_epochs: float = _setting(2, "number of epochs in stage 2 (Table 5)")
     stage2_schedule: float = _setting(
         50,
-        "length in epochs of stage 2's cosine schedules, of which only the first --stage2-epochs are run; 0 fits "
-        "them to --stage2-epochs (the authors' code has 50)",
+        "plan stage 2's cosine schedules for this many epochs, but stop after --stage2-epochs; 0 means "
+        "--stage2-epochs. The paper preset thus stops during its warm-up (our reading of the authors' code)",
     )
     stage2_warmup_epochs: float = _setting(
         10, "epochs of learning rate warm-up in stage 2, up to half its schedule (authors' code)"

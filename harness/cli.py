@@ -138,12 +138,16 @@ _DATA_DIR_HELP = f"folder that CIFAR-100 is downloaded to, for cifar-fs and fc10
 # ---- train.py --------------------------------------------------------------------------------------
 
 _LEADING_SETTINGS = ("report", "image_size", "epochs", "batch_size", "lr")  # --help shows these first
+_KEY_TO_HELP = """Square brackets give a flag's value in the paper preset, and in any preset that differs.
+Parentheses say where that value comes from: a part of the paper, its authors' code, DINO, or us."""
 
 
 def train_parser(doc: str | None, method_name: str | None) -> Parser:
     """The flags of `train.py`, with those of one method if it is named. A flag that is not given parses as None."""
     parser = Parser(doc, "%(prog)s [{dcap,hct}] [flags]    (the method comes first; with none, both are trained)")
     parser.set_defaults(method=method_name)
+    if method_name:
+        parser.description = f"{parser.description}\n\n{_KEY_TO_HELP}"
     leading = parser.add_argument_group("Most runs need only these")
     add = leading.add_argument
     add("--data", type=_data_source, help="the data set: demo, cifar-fs, fc100 or a folder (default: demo)")
@@ -151,8 +155,7 @@ def train_parser(doc: str | None, method_name: str | None) -> Parser:
         "--preset",
         choices=("paper", "small", "tuned"),
         help="a set of settings: the paper's; small ones, for minutes on a laptop; or our own recipe, for hours on a "
-        "CPU. Square brackets below show a flag's value in the paper preset, and in any preset that differs "
-        "(default: small on the demo set, otherwise paper)",
+        "CPU (default: small on the demo set, otherwise paper)",
     )
     add(
         "--out",
@@ -168,6 +171,7 @@ def train_parser(doc: str | None, method_name: str | None) -> Parser:
         first, second = method.PHASES
         dataclasses_of_settings += [method.FirstSettings, method.Settings]
         presets = method.PRESETS
+        exceptions = f"you give --phase {first}" + (" or the data has other classes" if method.CLASS_WEIGHTS else "")
         add(
             "--phase",
             choices=method.PHASES,
@@ -177,10 +181,9 @@ def train_parser(doc: str | None, method_name: str | None) -> Parser:
             "--init",
             type=_absolute,
             metavar="RUN",
-            help=f"start from the weights in this checkpoint file, or from the {first} weights in this run folder. "
-            f"Training then begins at {second}, unless you give --phase {first}"
-            + (" or the data has other classes" if method.CLASS_WEIGHTS else "")
-            + ". --epochs, --batch-size and --lr apply to the phase that it begins at (default: random weights)",
+            help=f"start from the weights in this checkpoint file, or from the {first} weights in this run folder "
+            f"(default: random weights). Training then skips {first}, unless {exceptions}. "
+            "--epochs, --batch-size and --lr apply to the first phase that is trained",
         )
 
     machine = parser.add_argument_group("The machine")
@@ -285,7 +288,7 @@ def evaluate_parser(doc: str | None, classifiers: Sequence[str]) -> Parser:
         "--min-score",
         type=at_least(-1, float),
         metavar="X",
-        help="leave an image unlabelled if its cosine similarity to its class is below this (default: label all)",
+        help="leave an image unlabelled if its cosine similarity to the best class is below this (default: label all)",
     )
 
     group = parser.add_argument_group("Both jobs")
@@ -295,15 +298,17 @@ def evaluate_parser(doc: str | None, classifiers: Sequence[str]) -> Parser:
         choices=classifiers,
         nargs="+",
         help="how a query gets its class: by the nearest class mean (centroid), by the nearest example (nearest), "
-        "or by a linear layer that is trained on the examples (linear) (default: centroid)",
+        "or by a linear layer that is trained on the examples (linear). A benchmark can take several, and prints a "
+        "row for each (default: centroid)",
     )
     add(
         "--stage",
         type=at_least(1, word="joined"),
         nargs="+",
         metavar="N|joined",
-        help="which of HCTransformers' three transformers gives the features: 1, 2 or 3. A benchmark also takes "
-        "'joined', which concatenates all three (default: the one that did best on the validation classes)",
+        help="which of HCTransformers' transformers gives the features: 1, which training stage 1 trains, or 2 or 3, "
+        "which training stage 2 trains. 'joined' concatenates all three, and cannot be used to label photos "
+        "(default: the one that did best on the validation classes)",
     )
     add("--teacher", action="store_true", help="use HCTransformers' teacher network (default: its student)")
     add(

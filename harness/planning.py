@@ -33,7 +33,8 @@ def settle(args: argparse.Namespace) -> Run:
     splits, classes = _load_data(request, draft_settings, draft_run_settings, machine)
     seen = _record_seen_data(request, splits, classes)
 
-    # The data in turn decides which phases must be trained, and so what --epochs, --batch-size and --lr mean.
+    # With --init, the first phase is skipped unless the data has new classes. --epochs, --batch-size and --lr apply
+    # to the first phase that is trained. So resolve the settings again, now that we know which phase that is.
     phase_names = _choose_phases(request, draft_settings, draft_run_settings, seen)
     request = _aim_flags_at(phase_names[0], request)
     request = _inherit_no_mirror(request, splits["train"])
@@ -170,7 +171,8 @@ def _settings_from_folder(request: _Request) -> Values:
     if request.previous is None:
         return {}
     if _preset_of(request.flags) != _preset_of(request.earlier_flags):
-        return {}  # the user asks for another preset, whose values `_check_same_run` must get to see
+        # --preset has changed. Do not hide its values behind the saved ones: `_check_same_run` will refuse them.
+        return {}
     return request.earlier_flags | _locked_settings(request, request.previous)
 
 
@@ -297,12 +299,12 @@ def _init_replaces_first_phase(request: _Request, seen: SeenData) -> bool:
     """Is the first phase skipped, because the weights of --init take its place?"""
     if "init" not in request.flags:
         return False
-    if seen["new_classes"]:  # the first phase has to train a classifier for these classes
+    if seen["new_classes"]:  # DCAP's first phase has to train a classifier for these classes
         return False
     if "init" in request.typed:
         return True
-    # Only an earlier command had --init. If that one also had --phase, it trained the first phase further
-    # in this folder, and that training must be able to resume.
+    # We are resuming a run that began with --init. If its folder has a first-phase checkpoint, it
+    # trained that phase itself, so the phase must not be skipped.
     has_own_first_phase = runs.phase_file(request.folder, request.method.PHASES[0]) is not None
     return not has_own_first_phase
 
@@ -330,10 +332,11 @@ def _make_record(
 
 def _check_same_run(request: _Request, previous: Checkpoint, run: Run) -> None:
     """Refuse to resume if the command describes another run than the one in its folder."""
-    # Without --out or --phase, the user may have meant a new run, which happens to have the same default folder.
+    # Without --out or --phase, resume only if the command repeats the earlier flags. Otherwise the user may
+    # have meant a new run, which happens to have the same default folder.
     if not request.folder_was_named and not request.only_phase:
-        need_not_be_repeated = [*request.typed, "data_dir", "preset"]
-        omitted = {name: value for name, value in request.earlier_flags.items() if name not in need_not_be_repeated}
+        repeated_or_exempt = [*request.typed, "data_dir", "preset"]
+        omitted = {name: value for name, value in request.earlier_flags.items() if name not in repeated_or_exempt}
         if omitted:
             raise Refusal(f"{run.folder} holds a run with {cli.as_flags(omitted)}: give that too, or give --out")
 
@@ -349,8 +352,10 @@ def _check_same_run(request: _Request, previous: Checkpoint, run: Run) -> None:
 
 
 def _started_from(previous: Checkpoint, init: Checkpoint) -> bool:
-    if previous["init_weights"] is None:  # it had no --init, or is of format 1, which did not hash those weights
-        return bool(previous["run"]["init"])
+    if not previous["run"]["init"]:
+        return False
+    if previous["init_weights"] is None:  # the oldest checkpoints have no hash to check, so assume that it did
+        return True
     return previous["init_weights"] == checkpoints.fingerprint(init["model"])
 
 

@@ -79,8 +79,8 @@ def _label_loose_images(layout: "_Layout", known_classes: Collection[str]) -> di
 
     by_file_name = {file: class_name(Path(file).stem) for file in files}
     folder_name = class_name(top.resolve().name)
-    # Someone who adds the folder owl/ to a classifier means one class. Files such as cat.png, where cat is a
-    # known class, show instead that each file is named after its class.
+    # Normally each file is a class. But when adding to a classifier, a folder such as owl/ is one class, unless a
+    # file is named after a known class (cat.png) and the folder is not.
     is_adding = bool(known_classes)
     files_are_named_by_class = any(name in known_classes for name in by_file_name.values())
     is_one_class = folder_name in known_classes or not files_are_named_by_class
@@ -172,7 +172,8 @@ def _read_image_tables(
     for table in contents:
         rows = matching.match_images(table, index, needed_splits)
         named_rows = matching.name_numbered_classes(rows, table, folder_labels)
-        # An earlier run may have recorded these classes by their numbers. Then they must keep those.
+        # `rows` still has any numbers as its labels. If an earlier run recorded the classes as 0, 1, 2 and not
+        # by name, keep the numbers, so that its split still matches.
         run_knows_numbers = _labels_of(rows) <= recorded_classes
         run_knows_names = _labels_of(named_rows) <= recorded_classes
         keep_numbers = run_knows_numbers and not run_knows_names
@@ -204,7 +205,8 @@ def _read_class_tables(contents: list[tables.Table], folder_rows: list[Row]) -> 
 def _folder_rows_beside_tables(folder_rows: list[Row], table_rows: list[Row], every_class: bool) -> list[Row]:
     """The rows of the folders that still count when there are tables too.
 
-    A folder such as batch1/ may only store files, and then its name is not a label.
+    Two kinds are dropped. A folder such as batch1/ only stores files, so the tables' labels for them win.
+    And if a table lists a class but omits one of its images, that image is left out.
     """
     listed_files = {row.file for row in table_rows}
     listed_classes = _labels_of(table_rows)
@@ -303,8 +305,8 @@ def _split_ourselves(classes: set[str], recorded: SplitClasses, layout: _Layout)
     for path in layout.tree.other_files:
         if _may_hold_a_split(path, classes, layout):
             raise Refusal(
-                f"{path} may hold a split that we cannot read: "
-                "turn it into lists such as train.txt, val.txt and test.txt, or move it out of the data"
+                f"{path} may hold a split, and our own must not replace that: turn it into lists such as train.txt, "
+                "val.txt and test.txt or, if it is not a split, rename it or move it out of the data"
             )
 
     # Sorting by a hash is a shuffle that is the same on every machine.

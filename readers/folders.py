@@ -155,8 +155,8 @@ def _folders_at_depth(tree: Tree, parent: Path, depth: int) -> list[Path]:
 
 def classes_seem_deeper(rows: list[Row]) -> bool:
     """Do the supposed class folders hold only further folders, as Omniglot's alphabets hold its characters?"""
-    folders = {(os.path.dirname(row.file), row.label) for row in rows}
-    any_image_lies_directly = any(comparable(folder).endswith(comparable(label)) for folder, label in folders)
+    folders = {(os.path.dirname(os.path.abspath(row.file)), row.label) for row in rows}
+    any_image_lies_directly = any(comparable(folder).endswith(comparable(f"/{label}")) for folder, label in folders)
     labels = {row.label for row in rows}
     return not any_image_lies_directly and len(folders) > len(labels)
 

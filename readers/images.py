@@ -110,7 +110,7 @@ def _to_8_bits(values: np.ndarray, name: str, white: int) -> Image.Image:
     exact = values * (255 / white)
     rounded = exact.round()
 
-    # Contrast is a pixel's difference from the median. Rounding may change it by a twentieth, and no more.
+    # Contrast is a pixel's difference from the median. Refuse the image if rounding changes that by over 5%.
     exact_contrast = exact - np.median(exact)
     rounded_contrast = rounded - np.median(rounded)
     loses_contrast = np.abs(rounded_contrast - exact_contrast).mean() > np.abs(exact_contrast).mean() / 20
@@ -146,7 +146,7 @@ def _is_white_shape(alpha: np.ndarray, looks_white: np.ndarray) -> bool:
     if looks_white[shape].mean() <= 0.05:  # a thin white fringe is no loss
         return False
 
-    # A pixel of the shape is on its outline unless the two pixels diagonally next to it are in the shape too.
+    # A pixel of the shape is on its outline unless its upper-left and lower-right neighbours are in the shape too.
     interior = np.roll(shape, 1, axis=(0, 1)) & np.roll(shape, -1, axis=(0, 1))
     outline = shape & ~interior
     return bool(looks_white[outline].mean() > 0.1)

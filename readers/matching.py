@@ -123,7 +123,11 @@ def check_labels(rows_by_table: dict[Path, list[Row]], folder_classes: set[str])
 
 
 def _end_in_another_column(labels: set[str]) -> bool:
-    """In a text list, the label is all that follows the path. Are these really two columns, like "cat 0", "cat 1"?"""
+    """In a text list, the label is all that follows the path. Do these labels really end in a further column?
+
+    They do if they end in a split, as in "cat train". They also do if there are several names, and a name recurs
+    with different numbers, as in "cat 0", "cat 1" and "dog 0". But "class 1" and "class 2" are ordinary labels.
+    """
     matches = [re.fullmatch(r"(.+?)[\s,;|]+([^\s,;|]+)", label) for label in labels]
     pairs = [match.groups() for match in matches if match]
     if not pairs or len(pairs) < len(labels):
@@ -132,7 +136,9 @@ def _end_in_another_column(labels: set[str]) -> bool:
     if all(map(split_named, last_words)):
         return True
     are_numbers = all(re.fullmatch(r"[-\d.]+", word) for word in last_words)
-    return are_numbers and 1 < len(set(beginnings)) < len(labels)  # "class 1", "class 2" are ordinary names
+    has_several_names = len(set(beginnings)) > 1
+    a_name_recurs = len(set(beginnings)) < len(labels)
+    return are_numbers and has_several_names and a_name_recurs
 
 
 # ---- Tables of classes -----------------------------------------------------------------------------
@@ -158,7 +164,8 @@ def match_classes(tables: list[Table], folder_classes: set[str]) -> dict[Path, s
                 else:
                     possible_titles.append(unknown)
 
-    # Text above the first class could be a title or a misspelt class. It is a title if no folder is left over.
+    # Unknown text above the first class counts as a title only if the tables list every class folder.
+    # Otherwise it is probably the missing class, misspelt.
     unlisted = folder_classes.difference(*listed.values())
     if possible_titles and (unlisted or not folder_classes):
         raise possible_titles[0]

@@ -63,8 +63,8 @@ def find_tables(tree: Tree, top: Path, has_split_folders: bool) -> list[Path]:
     tables = []
     for path in candidates:
         words = words_in(path)
-        # A table may leave out the suffixes. But a stem such as "12" or "cat" can match by chance, so stems
-        # count only if the file has those of most images, and never in a .txt file, which may be prose.
+        # A table may name images without their suffix. But "12" or "cat" can match by chance. So such names count
+        # only if the file mentions over half of the images in that way, and never in a .txt file, which may be prose.
         has_most_stems = len(words & image_stems) > len(tree.real_paths) / 2 and comparable(path.suffix) != ".txt"
         if has_most_stems or _are_many(words & image_names, image_names):
             tables.append(path)
@@ -93,7 +93,7 @@ def is_outside_the_classes(path: Path, tree: Tree, top: Path) -> bool:
 # common encoding, so a file can be searched without knowing its encoding or its format. Any run of
 # other letters, also as JSON escapes them, counts as one underscore: "José.png" is the word "jos_.png".
 _WORD = re.compile(r"[a-z0-9_.-]+")
-_NOT_ASCII = re.compile(r"(?:[^\x00-\x7f]|\\u[0-9a-f]{4})+")
+_NOT_ASCII = re.compile(r"(?:[^\x00-\x7f]|\\u[0-9a-fA-F]{4})+")
 
 
 def _words(text: str) -> list[str]:
@@ -157,7 +157,7 @@ def _read_lines(path: Path) -> list[str]:
 
 # ---- CSV -------------------------------------------------------------------------------------------
 
-# What a header may call each column, without spaces and underscores. A second set counts only if the first is absent.
+# What a header may call each column, without spaces and underscores. First the preferred headings, then any fallbacks.
 _FILE_HEADINGS = ({"filename", "imagename", "file", "image", "path"}, {"filepath", "imagepath"})
 _CLASS_HEADINGS = ({"label", "class", "classname"}, {"category"})
 _SPLIT_HEADINGS = ({"split", "set", "subset", "partition"},)
@@ -272,7 +272,8 @@ def _split_columns(header: _Header, body: _Body, class_column: int) -> list[int]
         return columns
     for column, heading in enumerate(header.headings):
         split_names = sum(bool(split_named(cells[column])) for cells in body.values())
-        # We cannot read a column such as is_train. It is returned so that it is refused, and not ignored.
+        # Count a yes/no column such as is_train as the split column. `_read_csv` then refuses its values,
+        # which is safer than ignoring a split.
         is_yes_or_no = len({cells[column] for cells in body.values()}) == 2
         if split_names > len(body) / 2 or (is_yes_or_no and mentions_a_split(heading)):
             columns.append(column)
