@@ -14,7 +14,17 @@ from pathlib import Path
 from . import folders, matching, tables
 from .folders import Tree
 from .messages import Refusal, say
-from .names import PICKLE_SUFFIXES, SPLITS, Row, SplitClasses, class_name, comparable, mentions_a_split, split_named
+from .names import (
+    PICKLE_SUFFIXES,
+    SPLITS,
+    Row,
+    SplitClasses,
+    class_name,
+    comparable,
+    is_number,
+    mentions_a_split,
+    split_named,
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,7 @@ def _label_loose_images(layout: "_Layout", known_classes: Collection[str]) -> di
     if not files:
         raise Refusal(f"{top} holds no images")
     if top != layout.tree.root:  # the root holds a single folder, and that is a class
+        folders.check_class_folders(layout.tree, top.parent, 1, [])
         return dict.fromkeys(files, class_name(top.name))
 
     by_file_name = {file: class_name(Path(file).stem) for file in files}
@@ -260,7 +271,7 @@ def _agree_on_splits(sources: _Sources, labels: dict[str, str], may_overlap: boo
             conflict = f"the class {label} is in both {first_split}, by {first_source}, and {split}, by {source}"
             if label != first_label:
                 raise Refusal(f"{conflict}, once spelt {first_label}: give it one name, or two that differ more")
-            if label.isdigit() and source != first_source:
+            if is_number(label) and source != first_source:
                 raise Refusal(f"{conflict}, and its number may mean another class in each: give the classes names")
             if not may_overlap:
                 raise Refusal(

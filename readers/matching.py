@@ -8,10 +8,10 @@ from pathlib import Path
 
 from .folders import Tree
 from .messages import Refusal
-from .names import Row, class_name, comparable, split_named
+from .names import Row, class_name, comparable, is_number, split_named
 from .tables import Table
 
-_MISSING_LABELS = ("", "NA", "N/A", "#N/A", "NaN", "nan", "None", "null", "NULL", "-1")  # as programs write them
+_MISSING_LABELS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None", "null", "NULL", "-1")  # as programs write them
 
 # ---- Tables of images ------------------------------------------------------------------------------
 
@@ -69,9 +69,12 @@ def name_numbered_classes(rows: list[Row], table: Table, folder_labels: dict[str
 
     `folder_labels` has the name of the class folder that each image lies in, if it lies in one.
     """
-    numbers = [row.label for row in rows]
-    if not all(map(str.isdigit, numbers)):
+    not_numbers = [row.label for row in rows if not is_number(row.label)]
+    if table.class_names and 0 < len(not_numbers) < len(rows):
+        raise Refusal(f"{table.path} has {not_numbers[0]!r} among the numbers in its image_labels")
+    if not_numbers or not rows:
         return rows
+    numbers = [int(row.label.removesuffix(".0")) for row in rows]
 
     class_folders = [folder_labels.get(row.file, "") for row in rows]
     parent_folders = [class_name(Path(row.file).parent.name) for row in rows]
@@ -80,9 +83,9 @@ def name_numbered_classes(rows: list[Row], table: Table, folder_labels: dict[str
     elif _correspond(numbers, parent_folders) and len(set(numbers)) > 1:
         names = parent_folders
     elif table.class_names:
-        if max(map(int, numbers)) >= len(table.class_names):
+        if max(numbers) >= len(table.class_names):
             raise Refusal(f"{table.path} has image_labels beyond the end of its label_names")
-        names = [class_name(table.class_names[int(number)]) for number in numbers]
+        names = [class_name(table.class_names[number]) for number in numbers]
     else:
         return rows
     return [row._replace(label=name) for row, name in zip(rows, names, strict=True)]
@@ -98,7 +101,7 @@ def complete_labels(rows: list[Row], folder_labels: dict[str, str]) -> list[Row]
     return completed
 
 
-def _correspond(numbers: list[str], names: list[str]) -> bool:
+def _correspond(numbers: list[int], names: list[str]) -> bool:
     """Does each number go with exactly one name, and each name with one number?"""
     pairs = set(zip(numbers, names, strict=True))
     return all(names) and len(pairs) == len(set(numbers)) == len(set(names))

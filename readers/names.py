@@ -33,6 +33,11 @@ def class_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def is_number(label: str) -> bool:
+    """Is `label` a class's number, such as "7"? Spreadsheets and pandas may write that as "7.0"."""
+    return bool(re.fullmatch(r"\d{1,30}(\.0)?", label))
+
+
 def split_named(name: str) -> str:
     """The split that a name such as `Val`, `meta-train` or `novel` means, or "" if it means none."""
     word = re.sub(r"^meta[-_ ]?", "", comparable(name))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from . import images
 from .folders import Tree
 from .messages import Refusal
-from .names import PICKLE_SUFFIXES, Row, class_name, comparable, mentions_a_split, split_named
+from .names import PICKLE_SUFFIXES, Row, class_name, comparable, is_number, mentions_a_split, split_named
 
 MAX_LINE = 100_000  # characters
 _SEARCHED_BYTES = 16 << 20  # how much of a file is searched for the names of images
@@ -186,7 +186,7 @@ def _read_csv(path: Path, split_of_file: str) -> Table:
     header = _find_header(path, lines)
     body = _read_body(path, lines, header)
     file_column = _only_column(path, header, header.columns(_FILE_HEADINGS))
-    class_column = _only_column(path, header, _class_columns(header, body))
+    class_column = _only_column(path, header, _class_columns(path, header, body))
     split_columns = _split_columns(header, body, class_column)
     split_column = _only_column(path, header, split_columns) if split_columns else None
 
@@ -252,17 +252,26 @@ def _only_column(path: Path, header: _Header, columns: list[int]) -> int:
     return columns[0]
 
 
-def _class_columns(header: _Header, body: _Body) -> list[int]:
+def _class_columns(path: Path, header: _Header, body: _Body) -> list[int]:
     """The columns that could hold the class. If one has 0, 1, 2 where another has cat, dog, fox, take the names."""
     columns = header.columns(_CLASS_HEADINGS)
-    values = {column: {cells[column] for cells in body.values()} for column in columns}
-    # Columns correspond one to one if each alone has as many different values as all of them together.
-    combinations = {tuple(cells[column] for column in columns) for cells in body.values()}
-    are_one_to_one = all(len(values[column]) == len(combinations) for column in columns)
-    if not are_one_to_one:
-        return columns
-    with_names = [column for column in columns if not all(map(str.isdigit, values[column]))]
+    for one, other in itertools.permutations(columns, 2):
+        _check_columns_correspond(path, header, body, one, other)
+    with_names = [column for column in columns if not all(is_number(cells[column]) for cells in body.values())]
     return with_names or columns[:1]
+
+
+def _check_columns_correspond(path: Path, header: _Header, body: _Body, one: int, other: int) -> None:
+    """Two columns for the class must agree: each value in `one` always goes with the same value in `other`."""
+    first_line_of: dict[str, int] = {}
+    for number, cells in body.items():
+        first_line = first_line_of.setdefault(class_name(cells[one]), number)
+        expected = body[first_line][other]
+        if class_name(cells[other]) != class_name(expected):
+            raise Refusal(
+                f"{path}, line {number}: {header.headings[one]} {cells[one]!r} has {header.headings[other]} "
+                f"{cells[other]!r}, but {expected!r} on line {first_line}: correct it, or rename one of the two columns"
+            )
 
 
 def _split_columns(header: _Header, body: _Body, class_column: int) -> list[int]:
@@ -315,7 +324,7 @@ def _read_json(path: Path, split: str) -> Table:
         elif "image_names" in content:
             pairs = zip(content["image_names"], content["image_labels"], strict=True)
             rows = [Row(file.strip(), str(label), split) for file, label in pairs]
-            return Table(path, rows, class_names=list(map(str, content.get("label_names", []))))
+            return Table(path, rows, class_names=[str(name).strip() for name in content.get("label_names", [])])
         else:
             classes = content.get("class_roots") or content["class_names"]
         return Table(path, class_lines=[name.strip() for name in classes])

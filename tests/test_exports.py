@@ -41,6 +41,7 @@ def lines(header, row, images=IMAGES):
         ("image_path,label,split", "{label}/{file},{label},{split}"),
         ("FILE_NAME,CATEGORY,SUPER_CATEGORY,fold", "{file},{label},animals,{split}"),
         ("filename,label,class_name,split", "{file},{number},{label},{split}"),
+        ("filename,label,split", "{file},{number}.0,{split}"),
         ("filename,label,category,split", "{file},{number},animals,{split}"),
     ],
 )
@@ -73,7 +74,7 @@ def test_split_folders_of_loose_images_are_never_classes(has_table, tmp_path):
         ("export.csv", lines("id,choice,image", "1,{label},/data/upload/7/8a7f-{file}"), "id,choice,image"),
         ("ids.csv", lines("id,breed", "{file},{label}").replace(".png", ""), "id,breed"),
         ("flags.csv", lines("file,label,is_train", "{file},{label},{number}", IMAGES[:4]), "the split is '0'"),
-        ("both.csv", lines("file,label,class", "{file},{label},{split}"), "columns label and class"),
+        ("both.csv", lines("file,label,class", "{file},{label},{split}"), "line 4: class 'train' has label 'bee'"),
         ("metadata.jsonl", lines("", '{{"file_name": "{file}"}}'), "names the images"),
         ("coco.json", json.dumps({"images": IMAGES}), "names the images"),
         ("fold1.txt", lines("", "{label}/{file}"), "names the images"),

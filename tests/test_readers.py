@@ -288,6 +288,11 @@ def test_files_named_after_the_splits_are_read(layout, place, tmp_path):
         ("test.json", "{", "is not JSON"),
         ("test.json", '{"annotations": []}', "is not JSON"),
         ("test.json", '{"image_names": ["a"], "image_labels": []}', "is not JSON"),
+        (
+            "test.json",
+            '{"label_names": ["x"], "image_names": ["a eel.png", "a fox.png"], "image_labels": [0, "?"]}',
+            "among the numbers",
+        ),
         ("test.json", '["owl"]', "'owl', but no class folder"),
         ("test.txt", "eel/a eel.png 0\nnot a row", "line 2"),
         ("test.txt", "fox/a eel.png 0", "0 images"),

@@ -80,6 +80,7 @@ def test_init_refuses_another_method_or_architecture(runs, tiny, tmp_path):
     assert "--stage2-depth 2" in refusal(train.main, argv("hct", tiny, tmp_path, flags))
 
 
+@pytest.mark.slow
 def test_the_shipped_resnet12_trains_on_other_data_and_resumes(tiny, tmp_path, capsys):
     flags = "--preset tuned --image-size 16 --way 3 --shot 1 --queries 3 --batch-size 4 --finetune-way 2 --device cpu"
     command = ["dcap", "--init", ROOT / "weights/dcap-mini-resnet12", "--data", tiny, "--out", tmp_path, *flags.split()]

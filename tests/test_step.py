@@ -40,6 +40,7 @@ def test_a_step_at_the_papers_true_shapes(method, name):
     assert not torch.equal(weight, before)
 
 
+@pytest.mark.slow
 @cases(("name", "images"), [("stage1", 128 // 8), ("stage2", 240 // 8)])
 def test_the_paper_preset_in_8_parts_should_fit_24_gb(name, images, monkeypatch):
     # Count what backward keeps, on tensors that have shapes but no memory. Pooling keeps next to nothing.

@@ -12,7 +12,7 @@ import train
 from harness import runs as stored
 from test_all import cases
 
-FIXTURES = ROOT / "tests/fixtures"  # format 1 was written by commit 4ec93d0, and format 2 by af934be
+FIXTURES = ROOT / "tests/fixtures"  # commit 4ec93d0 wrote format 1, af934be format 2, and 3bf8e6f format 3
 EXPECTED = json.loads((FIXTURES / "format-1/expected.json").read_text())
 
 
@@ -48,6 +48,20 @@ def test_a_classifier_in_format_1_labels_as_it_did_and_can_grow():
     assert classifier.predict(photo())[0]["scores"] == pytest.approx(expected, abs=2e-4)
     (row,) = classifier.add({"new": photo()}).predict(photo())
     assert row["label"] == "new" and row["scores"] == pytest.approx(expected | {"new": 1}, abs=2e-4)
+
+
+def test_format_3_resumes_as_it_did_without_its_init(tiny, tmp_path):
+    run, expected = shutil.copytree(FIXTURES / "format-3/dcap", tmp_path / "run"), FIXTURES / "format-3/expected.json"
+    train.train(["dcap", "--out", run, "--data", tiny, *"--log-every 1 --precision float32 --device cpu".split()])
+    losses = [entry["loss"] for entry in stored.read_log(run) if "loss" in entry]
+    assert losses == pytest.approx(json.loads(expected.read_text())["losses"], rel=1e-4)
+
+
+def test_a_classifier_with_digests_labels_as_it_did_and_knows_its_examples(tiny):
+    classifier = evaluate.Classifier.load(FIXTURES / "format-3/classifier.pt").add(tiny / "val")
+    expected = json.loads((FIXTURES / "format-3/expected.json").read_text())["scores"]
+    assert classifier.predict(photo())[0]["scores"] == pytest.approx(expected, abs=2e-4)
+    assert len(classifier.leave_one_out()) == 24
 
 
 @cases(
