@@ -141,9 +141,9 @@ def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_
     folder = ROOT / "weights" / name
     record = json.loads((ROOT / f"docs/results/{table}.json").read_bytes())[row.name]
     readme = (ROOT / "README.md").read_text("utf-8")
-    *shown, stage = re.search(rf"\| ([\d.]+) / ([\d.]+) \|.*`weights/{name}(?: --stage (\d))?[ `]", readme).groups()
-    figures = [f"{score['accuracy']:.2f}" for score in record["scores"] if score["stage"] == int(stage or 1)]
-    assert shown == figures
+    shown = re.search(rf"\| ([\d.]+) / ([\d.]+) \|.*`python evaluate.py weights/{name}( --data MINI)?`", readme)
+    figures = [f"{score['accuracy']:.2f}" for score in record["scores"] if score.get("chosen", True)]
+    assert [shown[1], shown[2]] == figures
 
     # The row's command must still ask for the settings that made them, however the preset has changed.
     checkpoint = stored.open_run(folder)
