@@ -245,10 +245,10 @@ def _best_candidate(
     if len(candidates) == 1:
         return candidates[0]
 
-    def first_stage_accuracy(weights: methods.Weights) -> float:
-        return validate(run, name, _make_phase(run, name, weights), held_out)["validation"][0]
+    def accuracy_of_each_stage(weights: methods.Weights) -> list[float]:
+        return validate(run, name, _make_phase(run, name, weights), held_out)["validation"]
 
-    return max(candidates, key=first_stage_accuracy)
+    return max(candidates, key=accuracy_of_each_stage)  # the first stage decides or, if they share that, the next
 
 
 def _validate_start(

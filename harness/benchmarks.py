@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 import torch
 
-from . import Refusal, checkpoints, cli, data, processes, provenance
+from . import Refusal, checkpoints, cli, data, processes, provenance, runs
 from .checkpoints import Checkpoint
 from .methods import METHODS, Values
 from .settings import RunSettings, names_in
@@ -98,11 +98,11 @@ def source_size(summary: data.Summary) -> str:
 # ---- Averaging runs --------------------------------------------------------------------------------
 
 
-def check_seeds_of_one_recipe(runs: Sequence[Checkpoint]) -> None:
+def check_seeds_of_one_recipe(seeds: Sequence[Checkpoint]) -> None:
     """Refuse to average runs unless they are different weights of the same method, phase, settings and data."""
-    first = runs[0]
+    first = seeds[0]
     paths_by_weights: dict[str, Path] = {}
-    for run in runs:
+    for run in seeds:
         difference = _difference(first, run)
         if difference:
             raise Refusal(
@@ -138,11 +138,17 @@ def _differing_settings(one: Checkpoint, other: Checkpoint) -> tuple[Values, Val
     """Each checkpoint's values of the settings in which the two differ."""
     ours, theirs = _recipe(one), _recipe(other)
     names = [name for name in ours if ours[name] != theirs[name]]
-    is_later_phase = one["phase"] != METHODS[one["method"]].PHASES[0]
-    if is_later_phase and bool(one["run"]["init"]) != bool(other["run"]["init"]):
-        # One of them took its first phase from --init, so its own settings for that phase were never used.
+    if _skipped_first_phase(one) or _skipped_first_phase(other):  # then its settings for that phase were never used
         names = [name for name in names if name not in ("epochs", "batch_size", "lr")]
     return {name: ours[name] for name in names}, {name: theirs[name] for name in names}
+
+
+def _skipped_first_phase(checkpoint: Checkpoint) -> bool:
+    """Did the checkpoint's run take the weights of --init in the place of training its first phase?"""
+    first_phase = METHODS[checkpoint["method"]].PHASES[0]
+    if not checkpoint["run"]["init"] or checkpoint["new_classes"] or checkpoint["phase"] == first_phase:
+        return False
+    return runs.phase_file(checkpoint["path"].parent, first_phase) is None
 
 
 def _recipe(checkpoint: Checkpoint) -> Values:

@@ -47,6 +47,7 @@ class SeenData(TypedDict):
     digests: dict[str, Tensor]  # a hash of every image that they were trained ("train") or validated ("val") on
     outside_data: str | None  # the name of other data than the run's that they saw
     init_weights: str | None  # the `fingerprint` of --init's weights
+    init_phase: str | None  # and the phase that they are from
     new_classes: bool  # whether --init's classifier is for other classes than the run's
 
 
@@ -134,7 +135,7 @@ def upgrade(stored: dict[str, Any], path: Path) -> Checkpoint:
     checkpoint: dict[str, Any] = dict(
         images=0, surveys={}, digests={}, chosen_on=stored["classes"].get("val", []), init_weights=None
     )
-    checkpoint.update(new_classes=False, new_classifier=False, source=None, notes=[], history={})
+    checkpoint.update(init_phase=None, new_classes=False, new_classifier=False, source=None, notes=[], history={})
     checkpoint.update(step=0, steps=0, best=-1.0, seconds=0.0, hardware="")
     checkpoint.update(stored, format=FORMAT, path=path)
     checkpoint["settings"] = {name: settings[name] for name in defaults}

@@ -96,7 +96,7 @@ def _read_request(args: argparse.Namespace) -> _Request:
     previous = _previous_checkpoint(folder, args.method)
     earlier_flags = _select(previous["run"].get("flags", {}), defining) if previous else {}
 
-    # A run that has begun no longer needs its --init, so an earlier command's may be gone. A typed one must exist.
+    # The --init of an earlier command may have been deleted since. An --init that is typed now must exist.
     flags = earlier_flags | typed
     init = None
     if "init" in typed or ("init" in earlier_flags and Path(earlier_flags["init"]).exists()):
@@ -171,7 +171,7 @@ def _settings_from_folder(request: _Request) -> Values:
     if request.previous is None:
         return {}
     if _preset_of(request.flags) != _preset_of(request.earlier_flags):
-        # --preset has changed. Do not hide its values behind the saved ones: `_check_same_run` will refuse them.
+        # --preset has changed. Use the new preset's values, so that `_check_same_run` sees the difference and refuses.
         return {}
     return request.earlier_flags | _locked_settings(request, request.previous)
 
@@ -179,7 +179,7 @@ def _settings_from_folder(request: _Request) -> Values:
 def _locked_settings(request: _Request, previous: Checkpoint) -> Values:
     """The settings that a resumed run may not change, with their values in its `previous` checkpoint.
 
-    Normally that is all of them. With --phase, those of the second phase stay free until that phase has begun.
+    Normally that is all of them. If --phase is given, the second phase's settings may change until it begins.
     """
     method = request.method
     second_phase_has_begun = previous["phase"] != method.PHASES[0]
@@ -360,7 +360,7 @@ def _started_from(previous: Checkpoint, init: Checkpoint) -> bool:
 
 
 def _check_phase(run: Run, name: str) -> None:
-    """Refuse a phase whose batches cannot be made, or whose finished model would be overwritten."""
+    """Refuse a phase whose batches cannot be made, whose --init is gone, or whose result would be overwritten."""
     batches, _ = phases.make_batches(run, name)
     batch_flag = cli.flag(methods.setting_of(run.method, name, "batch_size"))
     if batches.batch_size % batches.world:
@@ -371,6 +371,11 @@ def _check_phase(run: Run, name: str) -> None:
         benchmarks.check_tasks(batches.split, "train", way, images_per_class, flag_prefix)
     elif batches.batch_size > len(batches.split):
         raise Refusal(f"a batch exceeds the {len(batches.split)} training images: lower {batch_flag}")
+
+    # An --init of a later phase has weights that this run's first phase does not keep, such as DCAP's attention.
+    needs_init = run.record["init_phase"] not in (None, run.method.PHASES[0])
+    if needs_init and run.init is None and not runs.phase_file(run.folder, name):
+        raise Refusal(f"{name} starts from {run.record['run']['init']}, which is gone: give --init")
 
     last = runs.last_file(run.folder, name)
     if runs.best_file(run.folder, name).exists() and not last.exists():

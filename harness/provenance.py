@@ -30,6 +30,7 @@ def of_new_run(splits: Splits, classes: readers.SplitClasses, init: Checkpoint |
         digests={"train": torch.tensor(train.digests).unique(), "val": torch.tensor(val.digests).unique()},
         outside_data=None,
         init_weights=None,
+        init_phase=None,
         new_classes=False,
     )
     if init is None:
@@ -40,6 +41,7 @@ def of_new_run(splits: Splits, classes: readers.SplitClasses, init: Checkpoint |
     for name, digests in init["digests"].items():
         seen["digests"][name] = torch.cat([seen["digests"][name], digests]).unique()
     seen["init_weights"] = checkpoints.fingerprint(init["model"])
+    seen["init_phase"] = init["phase"]
 
     has_class_weights = bool(METHODS[init["method"]].CLASS_WEIGHTS)
     seen["new_classes"] = has_class_weights and not was_trained_on(init, train)
@@ -70,6 +72,7 @@ def of_resumed_run(splits: Splits, previous: Checkpoint) -> SeenData:
         digests=previous["digests"] or now["digests"],
         outside_data=previous["outside_data"],
         init_weights=previous["init_weights"],
+        init_phase=previous["init_phase"],
         new_classes=previous["new_classes"],
     )
 
@@ -109,7 +112,9 @@ def class_depth_in(source: str, checkpoint: Checkpoint) -> int:
     if depth == 1:
         return 1
     one_class = glob.escape(checkpoint["classes"]["train"][0])
-    return depth if any(Path(source).rglob(one_class)) else 1
+    # Look a few folders down, past split folders and the like. Unlike "**", a "*" follows links.
+    patterns = ["*/" * level + one_class for level in range(5)]
+    return depth if any(any(Path(source).glob(pattern)) for pattern in patterns) else 1
 
 
 # ---- Leaks -----------------------------------------------------------------------------------------

@@ -90,8 +90,8 @@ def _label_loose_images(layout: "_Layout", known_classes: Collection[str]) -> di
 
     by_file_name = {file: class_name(Path(file).stem) for file in files}
     folder_name = class_name(top.resolve().name)
-    # Normally each file is a class. But when adding to a classifier, a folder such as owl/ is one class, unless a
-    # file is named after a known class (cat.png) and the folder is not.
+    # For a new classifier, each file is a class. When adding to a classifier, the folder (owl/) is one class.
+    # But if the folder's name is new and some file has a known class's name (cat.png), each file is a class.
     is_adding = bool(known_classes)
     files_are_named_by_class = any(name in known_classes for name in by_file_name.values())
     is_one_class = folder_name in known_classes or not files_are_named_by_class
@@ -216,8 +216,8 @@ def _read_class_tables(contents: list[tables.Table], folder_rows: list[Row]) -> 
 def _folder_rows_beside_tables(folder_rows: list[Row], table_rows: list[Row], every_class: bool) -> list[Row]:
     """The rows of the folders that still count when there are tables too.
 
-    Two kinds are dropped. A folder such as batch1/ only stores files, so the tables' labels for them win.
-    And if a table lists a class but omits one of its images, that image is left out.
+    A row is dropped if a table labels its image and its folder is not a class, such as batch1/.
+    It is also dropped if a table lists its class, but not its image.
     """
     listed_files = {row.file for row in table_rows}
     listed_classes = _labels_of(table_rows)
@@ -330,7 +330,7 @@ def _split_ourselves(classes: set[str], recorded: SplitClasses, layout: _Layout)
 
 
 def _may_hold_a_split(path: Path, classes: set[str], layout: _Layout) -> bool:
-    """Could this file, from which we read no split, hold a published one? Our own must never replace that."""
+    """Might this file hold the official split, in a form that we did not read? Then we must not draw our own."""
     if not tables.could_be_a_table(path) or not tables.is_outside_the_classes(path, layout.tree, layout.top):
         return False
     if mentions_a_split(path.stem):  # such as train_list.txt

@@ -133,7 +133,7 @@ def class_rows(tree: Tree, parent: Path, depth: int, split: str = "") -> list[Ro
 
 
 def check_class_folders(tree: Tree, parent: Path, depth: int, tables: Collection[Path]) -> None:
-    """Refuse a class folder under `parent` that would vanish in silence, because it is empty or lies too high."""
+    """Refuse a class folder under `parent` that is empty, or that lies fewer than `depth` folders deep."""
     table_folders = {folder for table in tables for folder in table.parents}
     for level in range(1, depth + 1):
         for folder in _folders_at_depth(tree, parent, level):

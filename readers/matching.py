@@ -168,7 +168,7 @@ def match_classes(tables: list[Table], folder_classes: set[str]) -> dict[Path, s
                     possible_titles.append(unknown)
 
     # Unknown text above the first class counts as a title only if the tables list every class folder.
-    # Otherwise it is probably the missing class, misspelt.
+    # If some class folder is in no list, that text is probably its name, misspelt.
     unlisted = folder_classes.difference(*listed.values())
     if possible_titles and (unlisted or not folder_classes):
         raise possible_titles[0]

@@ -90,8 +90,8 @@ def is_outside_the_classes(path: Path, tree: Tree, top: Path) -> bool:
 
 
 # A word is a run of ASCII letters, digits, dots, dashes and underscores. Those look the same in every
-# common encoding, so a file can be searched without knowing its encoding or its format. Any run of
-# other letters, also as JSON escapes them, counts as one underscore: "José.png" is the word "jos_.png".
+# common encoding, so a file can be searched without knowing its encoding or its format. Any run of non-ASCII
+# characters, or of JSON's escapes for them, becomes one underscore: "José.png" is the word "jos_.png".
 _WORD = re.compile(r"[a-z0-9_.-]+")
 _NOT_ASCII = re.compile(r"(?:[^\x00-\x7f]|\\u[0-9a-fA-F]{4})+")
 

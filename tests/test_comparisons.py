@@ -70,6 +70,12 @@ def test_unlike_runs_are_not_averaged(side, seeds, runs, tiny, tmp_path):
         assert difference in refusal(evaluate.main, [*first, seeds / "a0", other, *FEW])
 
 
+def test_a_first_phase_that_was_trained_on_from_init_counts_with_its_settings(runs, tiny, tmp_path):
+    train.main(argv("dcap", tiny, tmp_path, f"--init {runs / 'dcap'} --phase pretrain --lr 0.001 --max-steps 1"))
+    train.main(["dcap", "--out", str(tmp_path), "--max-steps", "1", "--report", "none"])
+    assert "--lr 0.02, and --lr 0.001" in refusal(evaluate.main, [runs / "dcap", tmp_path, *FEW])
+
+
 def test_runs_may_differ_in_their_init_but_a_shared_stage_is_not_a_second_seed(runs, tiny, tmp_path, capsys):
     train.main(argv("hct", tiny, tmp_path, f"--init {runs / 'hct'} --seed 1 --stage2-epochs 2 --stage2-batch-size 16"))
     both = [runs / "hct", tmp_path]

@@ -54,7 +54,9 @@ def test_moved_and_grown_data_keeps_its_drawn_split(depth, tmp_path, capsys):
     )
     there = (tmp_path / "here").rename(tmp_path / "there")
     write_classes(there / ("more" * (depth - 1)), "test", 9, 8)
-    (after,) = scored(capsys, tmp_path / "run", "--data", there)
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "linked/images").symlink_to(there)
+    (after,) = scored(capsys, tmp_path / "run", "--data", tmp_path / "linked")
     assert (after["fingerprint"], after["accuracy"]) == (before["fingerprint"], before["accuracy"])
 
 

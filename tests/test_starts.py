@@ -69,9 +69,22 @@ def test_init_takes_a_model_of_the_second_phase(method, phase, runs, tiny, tmp_p
 
 def test_the_attention_of_init_survives_pretraining_on_other_classes(runs, tmp_path):
     source, init = write_classes(tmp_path / "data", "val", 10, 8), runs / "dcap/finetune-1shot-last.pt"
-    train.main(argv("dcap", source, tmp_path / "run", f"--init {init} --shot 1 --max-steps 1 --regressor-lr 0"))
+    command = argv("dcap", source, tmp_path / "run", "--shot 1 --max-steps 1 --regressor-lr 0")
+    copy = shutil.copy(init, tmp_path)
+    train.main([*command, "--init", copy, "--phase", "pretrain"])
+    os.remove(copy)
+    assert "which is gone: give --init" in refusal(train.main, command)
+    train.main([*command, "--init", str(init)])
     key = "pooling.hidden.weight"
     assert torch.equal(state(tmp_path / "run", "finetune-1shot")[f"model.{key}"], torch.load(init)["model"][key])
+
+
+def test_the_later_teachers_of_init_must_validate_better_than_its_students(runs, tiny, tmp_path, monkeypatch):
+    scores = itertools.chain([[50, 40, 40], [50, 60, 60]], itertools.repeat([50, 0, 0]))
+    monkeypatch.setattr(train, "validate", lambda *_: {"validation": [*next(scores)]})
+    init = runs / "hct/stage2-last.pt"
+    train.main(argv("hct", tiny, tmp_path, f"--init {init} --stage2-start teacher --max-steps 1 --lr 1e-30"))
+    assert_close(state(tmp_path, "stage2", "best"), torch.load(init)["model"])
 
 
 def test_init_refuses_another_method_or_architecture(runs, tiny, tmp_path):

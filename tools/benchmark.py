@@ -158,7 +158,7 @@ def pooling_job(how: str, file: Path | None, n: int, device: torch.device) -> Jo
 def pooling(args: Any, device: torch.device) -> None:
     """Both solvers against bare `eigh`, a loop over images, and scikit-learn."""
     names = {
-        "bare `eigh`": "bare",
+        "eigendecomposition alone": "bare",
         "`eigh` solver": "eigh",
         "`filter` solver": "filter",
         "plain loop": "loop",
