@@ -76,6 +76,19 @@ def _check_log_is_whole(run: Path, latest: checkpoints.Checkpoint, logged: Colle
         raise Refusal(f"{run} was fine-tuned, but has no checkpoint that says how, so its cost cannot be counted")
 
 
+def _uncounted_init(run: Path) -> str:
+    """What to add to the cost of a run that started from weights whose training its folder does not show."""
+    latest, pretraining = runs.open_run(run), runs.phase_file(run, "pretrain")
+    init = latest["run"]["init"]
+    if not init:
+        return ""
+    if pretraining:  # the folder may hold the very pretraining that --init named
+        pretrained = checkpoints.read_checkpoint(pretraining)
+        if not pretrained["run"]["init"] and checkpoints.fingerprint(pretrained["model"]) == latest["init_weights"]:
+            return ""
+    return f", without the cost of its --init {Path(init).name}"
+
+
 def _step_cost(phase: str, checkpoint: checkpoints.Checkpoint) -> float:
     """The cost of one step of `phase`, with the settings of a checkpoint of its run."""
     settings = replace(dcap.Settings(**checkpoint["settings"]), mirror_pooling=False)  # training sees one view
@@ -126,9 +139,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         curves = {}
         for run in args.runs:
             cost, curves[run] = measure(run)
-            init = runs.open_run(run)["run"]["init"]
-            caveat = f", without the cost of its --init {Path(init).name}" if init else ""
-            print(readers.printable(f"{run}: {cost / 1e6:.3g} million images of 84 px{caveat}"))
+            print(readers.printable(f"{run}: {cost / 1e6:.3g} million images of 84 px{_uncounted_init(run)}"))
         if args.plot:
             _plot(curves, args.plot)
 
