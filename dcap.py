@@ -557,7 +557,8 @@ class Settings(FirstSettings):
     epsilon: Literal["fixed", "printed"] = setting(
         "fixed",
         "label smoothing of fine-tuning's auxiliary loss. fixed: the constant --smoothing. printed: 1 minus each "
-        "cell's attention, as in Eq. 11. That form erases the labels, so even the paper preset uses the constant",
+        "cell's attention, as in Eq. 11. That grows to about 0.9, which makes the targets almost uniform, so even "
+        "the paper preset uses the constant",
     )
     base_images: Literal["queries", "support", "both"] = setting(
         "queries",

@@ -839,8 +839,8 @@ class Settings(FirstSettings):
     pooling: Literal["spectral", "released", "grid"] = _setting(
         "spectral",
         "how tokens are merged between transformers. spectral: by spectral clustering of neighbours (Eq. 8). "
-        "released: the same with the authors' code's edge weights, whose softmax covers all tokens. grid: in fixed "
-        "pairs",
+        "released: by spectral clustering as in the authors' code, which takes the softmax over all tokens and not "
+        "only over neighbours. grid: in fixed pairs",
     )
     solver: Literal["eigh", "filter"] = _setting(
         "eigh",
@@ -855,7 +855,7 @@ class Settings(FirstSettings):
     stage2_start: Literal["model", "teacher"] = _setting(
         "model",
         "which network from stage 1 becomes stage 2's frozen first transformer. model: the student, as in the "
-        "authors' code. teacher: the teacher or the student, whichever validates better",
+        "authors' code. teacher: the teacher, unless the student has the higher validation accuracy",
     )
     stage2_depth: int = _setting(12, "number of blocks in the second and in the third transformer (Table 4: ViT-S)")
     stage2_epochs: float = _setting(2, "number of epochs in stage 2 (Table 5)")

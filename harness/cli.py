@@ -306,8 +306,8 @@ def evaluate_parser(doc: str | None, classifiers: Sequence[str]) -> Parser:
         type=at_least(1, word="joined"),
         nargs="+",
         metavar="N|joined",
-        help="which of HCTransformers' transformers gives the features: 1, which training stage 1 trains, or 2 or 3, "
-        "which training stage 2 trains. 'joined' concatenates all three, and cannot be used to label photos "
+        help="which of HCTransformers' three transformers gives the features: 1, 2 or 3. This is not the training "
+        "stage. 'joined' concatenates all three, and cannot be used to label photos "
         "(default: the one that did best on the validation classes)",
     )
     add("--teacher", action="store_true", help="use HCTransformers' teacher network (default: its student)")

@@ -75,7 +75,7 @@ class _Request:
     previous: Checkpoint | None  # the latest checkpoint in the folder, if the run is being resumed
     init: Checkpoint | None  # the checkpoint that --init names
     typed: Values  # the flags of this command that define a run; flags such as --device do not
-    earlier_flags: Values  # the same flags of the earlier commands in this folder
+    earlier_flags: Values  # the defining flags that earlier commands gave for this run
     inherited: Values  # the settings that come with the weights of --init
 
     @property
@@ -372,7 +372,8 @@ def _check_phase(run: Run, name: str) -> None:
     elif batches.batch_size > len(batches.split):
         raise Refusal(f"a batch exceeds the {len(batches.split)} training images: lower {batch_flag}")
 
-    # An --init of a later phase has weights that this run's first phase does not keep, such as DCAP's attention.
+    # If --init is a second-phase checkpoint, some of its weights, such as DCAP's attention, are not in this run's
+    # first-phase checkpoint. So that file is needed until this phase has saved its own.
     needs_init = run.record["init_phase"] not in (None, run.method.PHASES[0])
     if needs_init and run.init is None and not runs.phase_file(run.folder, name):
         raise Refusal(f"{name} starts from {run.record['run']['init']}, which is gone: give --init")

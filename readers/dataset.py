@@ -69,7 +69,8 @@ def read_dataset(root: Path, wanted: Sequence[str], depth: int, recorded: SplitC
 
 def read_examples(root: Path, depth: int = 1, known_classes: Collection[str] = ()) -> list[Row]:
     """Read the labelled examples of `--support`. They may be added to a classifier that has `known_classes`."""
-    # A lone subfolder is normally skipped, as in birds/birds/owl/. When adding to a classifier, it is the new class.
+    # If the folder holds just one subfolder, we normally look for the classes inside that, as in birds/birds/owl/.
+    # But when adding to a classifier, that subfolder is the new class.
     layout = _find_layout(Tree(root), depth, may_be_wrapped=not known_classes)
     if len(layout.split_folders) > 1:
         raise Refusal(f"{root} holds splits, not classes: give one of them, such as {layout.split_folders[-1]}")
@@ -270,7 +271,10 @@ def _agree_on_splits(sources: _Sources, labels: dict[str, str], may_overlap: boo
 
             conflict = f"the class {label} is in both {first_split}, by {first_source}, and {split}, by {source}"
             if label != first_label:
-                raise Refusal(f"{conflict}, once spelt {first_label}: give it one name, or two that differ more")
+                raise Refusal(
+                    f"{conflict}, and is also spelt {first_label}. If it is one class, use one spelling and one split. "
+                    "If they are two, rename one so that they differ by more than letter case"
+                )
             if is_number(label) and source != first_source:
                 raise Refusal(f"{conflict}, and its number may mean another class in each: give the classes names")
             if not may_overlap:
@@ -316,8 +320,8 @@ def _split_ourselves(classes: set[str], recorded: SplitClasses, layout: _Layout)
     for path in layout.tree.other_files:
         if _may_hold_a_split(path, classes, layout):
             raise Refusal(
-                f"{path} may hold a split, and our own must not replace that: turn it into lists such as train.txt, "
-                "val.txt and test.txt or, if it is not a split, rename it or move it out of the data"
+                f"{path} may hold a split that we cannot read, so we will not draw a random one: turn it into lists "
+                "such as train.txt, val.txt and test.txt or, if it is not a split, rename it or move it out of the data"
             )
 
     # Sorting by a hash is a shuffle that is the same on every machine.

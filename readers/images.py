@@ -65,7 +65,7 @@ def is_image(file: str) -> bool:
 
 
 def has_several_pages(file: str) -> bool:
-    """Is `file` a TIFF with more pages than the first, which is the only one that we read?"""
+    """Is `file` a TIFF with several pages? We read only the first."""
     if not file.lower().endswith((".tif", ".tiff")):
         return False
     try:

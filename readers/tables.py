@@ -37,7 +37,7 @@ class Table:
     path: Path
     rows: Sequence[Row] = ()  # one for each image
     class_lines: Sequence[str] = ()  # lines that each name one class or several
-    class_names: Sequence[str] = ()  # if the rows' labels are numbers: the name for each number, where it has them
+    class_names: Sequence[str] = ()  # if the rows' labels are numbers: their names, if the file gives them
 
 
 # ---- Finding tables --------------------------------------------------------------------------------
@@ -238,7 +238,8 @@ def _read_body(path: Path, lines: list[str], header: _Header) -> _Body:
             continue
         body[number] = padded
 
-        # Extra cells in every row are unnamed columns. In only some rows, they may be a class name with a comma.
+        # If every row has more cells than the header, those are unnamed columns. If only some do, a class
+        # name may contain a comma, so refuse the file.
         widths_seen.add(len(cells))
         if len(widths_seen) > 1 and max(widths_seen) > width:
             raise Refusal(f"{path}, line {number}: the rows differ in length, and some have more cells than the header")

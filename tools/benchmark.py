@@ -393,7 +393,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error(f"there is no section {min(unknown)}")
         device, _ = processes.start(args.device)
         print(f"{processes.hardware(device)}, torch {torch.__version__}, {args.precision}\n")
-        print("| Job | Side | ms | Speed | Peak GB | Remark |\n| --- | --- | ---: | ---: | ---: | --- |")
+        print("| Job | Version | ms | Speed | Peak GB | Remark |\n| --- | --- | ---: | ---: | ---: | --- |")
         for name in args.sections or sections:
             sections[name](args, device)
 
