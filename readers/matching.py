@@ -69,12 +69,9 @@ def name_numbered_classes(rows: list[Row], table: Table, folder_labels: dict[str
 
     `folder_labels` has the name of the class folder that each image lies in, if it lies in one.
     """
-    not_numbers = [row.label for row in rows if not is_number(row.label)]
-    if table.class_names and 0 < len(not_numbers) < len(rows):
-        raise Refusal(f"{table.path} has {not_numbers[0]!r} among the numbers in its image_labels")
-    if not_numbers or not rows:
+    numbers = _class_numbers(rows, table)
+    if not numbers:
         return rows
-    numbers = [int(row.label.removesuffix(".0")) for row in rows]
 
     class_folders = [folder_labels.get(row.file, "") for row in rows]
     parent_folders = [class_name(Path(row.file).parent.name) for row in rows]
@@ -89,6 +86,16 @@ def name_numbered_classes(rows: list[Row], table: Table, folder_labels: dict[str
     else:
         return rows
     return [row._replace(label=name) for row, name in zip(rows, names, strict=True)]
+
+
+def _class_numbers(rows: list[Row], table: Table) -> list[int]:
+    """Each row's label as a number, or an empty list if the labels are names."""
+    not_numbers = [row.label for row in rows if not is_number(row.label)]
+    if not not_numbers:
+        return [int(row.label.removesuffix(".0")) for row in rows]
+    if table.class_names and len(not_numbers) < len(rows):
+        raise Refusal(f"{table.path} has {not_numbers[0]!r} among the numbers in its image_labels")
+    return []
 
 
 def complete_labels(rows: list[Row], folder_labels: dict[str, str]) -> list[Row]:
