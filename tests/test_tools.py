@@ -39,7 +39,7 @@ from test_all import (
     cases,
     their_cascade,
 )
-from tools import convert, cost, export, figures, import_vit, mutate, photos, reproduce
+from tools import convert, cost, experiments, export, figures, import_vit, mutate, photos, reproduce, surrogates
 
 
 @real_data
@@ -266,11 +266,61 @@ def test_reproduce_runs_resumes_and_pairs(tiny, tmp_path, monkeypatch, capsys):
     assert "from attentive-seed1 |" in capsys.readouterr().out
 
 
+def test_reproduce_trains_a_chain_of_rows_and_tests_only_those_that_ask(tiny, tmp_path, monkeypatch, capsys):
+    flags = " ".join(["dcap", *argv("dcap", "D", "O", "--shot 1 --max-steps 2")[5:]])
+    rows = [
+        reproduce.Row("one", flags, None),
+        reproduce.Row("two", f"{flags} --init one/finetune-1shot-last.pt --phase pretrain", None),
+        reproduce.Row("three", f"{flags} --init two", against="three"),
+    ]
+    monkeypatch.setitem(reproduce.TABLES, "tiny", rows)
+    command = ["tiny", "--data", str(tiny), "--runs", str(tmp_path), "--results", str(tmp_path)]
+    reproduce.main([*command, "--rows", "three"])  # which needs the other two
+    for later, earlier in (("two", "one/finetune-1shot-last.pt"), ("three", "two")):
+        start = stored.open_run(tmp_path / earlier)["model"]
+        assert stored.open_run(tmp_path / later)["init_weights"] == checkpoints.fingerprint(start)
+    reproduce.main(command)
+    assert [path.parent.name for path in tmp_path.glob("*/*.scores")] == ["three"]
+    assert "| two | only validated |" in capsys.readouterr().out
+
+
+def test_the_search_lengthens_the_best_weight_and_goes_by_each_runs_peak():
+    loss = surrogates.Loss("name", "", "", (1, 2, 3))
+    curves = {(1, 25): [50, 52], (2, 25): [56, 40], (3, 25): [51, 55], (2, 50): [57, 30]}
+    winner, peaks = surrogates.search(loss, lambda trial: curves[trial.weight, trial.epochs])
+    assert winner.name == "name-w2-e50" and list(peaks.values()) == [52, 56, 55, 57]
+    curves[2, 50] = [55, 55]
+    assert surrogates.search(loss, lambda trial: curves[trial.weight, trial.epochs])[0].name == "name-w2-e25"
+
+
+def test_the_surrogates_table_tests_only_each_winners_seeds(tiny, tmp_path, monkeypatch, capsys):
+    stats = pytest.importorskip("scipy.stats")
+    losses = [loss._replace(weights=loss.weights[:1]) for loss in surrogates.LOSSES[::2]]
+    recipe = " ".join(["hct", *argv("hct", "D", "O", "--phase stage1 --shot 1")[5:]])
+    for name, value in dict(RECIPE=recipe, LOSSES=losses, LENGTHS=(1, 2), SEEDS=(0, 1)).items():
+        monkeypatch.setattr(surrogates, name, value)
+    command = ["hct-surrogates", "--data", str(tiny), "--runs", str(tmp_path), "--results", str(tmp_path)]
+    reproduce.main(command)
+    saved = json.loads((tmp_path / "hct-surrogates.json").read_text())
+    assert all(len(record["curve"]) == record["settings"]["epochs"] for record in saved.values())
+
+    def last_accuracies(loss):
+        scores = [score for name in saved if name.startswith(loss) for score in saved[name]["scores"]]
+        return [score["accuracy"] for score in scores if score["checkpoint"] == "stage1-last.pt"]
+
+    soft, ce = last_accuracies("soft"), last_accuracies("ce")
+    assert (len(saved), len(soft), len(ce)) == (6, 2, 2)  # of each loss's three runs, the loser is not tested
+    mean, lead, interval = map(float, re.findall(r"-?[\d.]+", capsys.readouterr().out.splitlines()[-1]))
+    low, high = stats.ttest_ind(soft, ce).confidence_interval()
+    assert (mean, lead, interval) == pytest.approx((np.mean(soft), (low + high) / 2, (high - low) / 2), 0.01, 0.01)
+    assert "leave out --rows and --seed" in refusal(reproduce.main, [*command, "--seed", 1])
+
+
 def test_reproduce_pairs_only_lines_that_share_their_tasks():
     def record(source, *accuracies):
         lines = itertools.product((1, 2), (1, 5))
         scores = [dict(data=source, stage=a, shot=b, tasks=2, queries=3, classifier="c") for a, b in lines]
-        return reproduce.Outcome(dict(scores=scores), torch.tensor(accuracies)[:, None].expand(4, 2) / 100)
+        return experiments.Outcome(dict(scores=scores), torch.tensor(accuracies)[:, None].expand(4, 2) / 100)
 
     first, second, elsewhere = record("a", 10, 20, 13, 27), record("a", 11, 22, 16, 31), record("b", 1, 2, 3, 4)
     for each, wanted in ((first, [None, None, 3, 7]), (second, [1, 2, 3, 4]), (elsewhere, [None] * 4)):
@@ -282,7 +332,9 @@ def test_every_table_row_is_a_valid_command(runs):
     for row in (row for rows in reproduce.TABLES.values() for row in rows):
         words = row.train.split()
         cli.train_parser("", words[0]).parse_args(words[1:])
-        assert not cli.evaluate_parser("", evaluate.CLASSIFIERS).parse_args(["RUN", *row.evaluate.split()]).split
+        assert (
+            not cli.evaluate_parser("", evaluate.CLASSIFIERS).parse_args(["RUN", *(row.evaluate or "").split()]).split
+        )
 
 
 def test_a_look_alike_of_the_authors_two_files_gives_their_features_by_their_protocol(tiny, tmp_path, capsys):

@@ -11,31 +11,28 @@ import argparse
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypedDict, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
 
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import evaluate
-    import train
-    from harness import Refusal, benchmarks, checkpoints, cli, files, methods, processes, results, runs
-    from harness.settings import RunSettings, names_in
+    from harness import Refusal, cli, files, methods, processes, results, runs
+    from tools import experiments, surrogates
 else:  # installed
-    from .. import evaluate, train
-    from ..harness import Refusal, benchmarks, checkpoints, cli, files, methods, processes, results, runs
-    from ..harness.settings import RunSettings, names_in
+    from .. import evaluate
+    from ..harness import Refusal, cli, files, methods, processes, results, runs
+    from . import experiments, surrogates
 
 
 class Row(NamedTuple):
     """A row of a table: the arguments of its two commands, and the paper's figures beside it."""
 
-    name: str
-    train: str  # `--init NAME` names another row's run, which is trained first
-    evaluate: str = ""
+    name: str  # of its run; RUN/PHASE means that phase of a run that another row finishes
+    train: str  # `--init ROW` or `--init ROW/FILE` starts from another row's run, which is trained first
+    evaluate: str | None = ""  # None keeps the row away from the test classes
     paper: str = ""  # 1-shot / 5-shot
     against: str = ""  # the earlier row that it is compared with, or itself for none; by default, the first
 
@@ -74,137 +71,48 @@ TABLES = {
     ],
     "hct-tuned": [Row("hct-cifar-fs", HCT, STAGES, paper="78.89 / 87.73")],
 }
-
-
-class PhaseRecord(TypedDict):
-    """How far one phase of a row's run came, and what that took."""
-
-    steps: int
-    minutes: float
-    hardware: str
-    last_validation: list[float] | None
-
-
-class Record(TypedDict):
-    """What RESULTS/TABLE.json holds for a row."""
-
-    scores: list[results.Result]
-    command: str
-    torch: str
-    phases: dict[str, PhaseRecord]
-    settings: methods.Values
-
-
-class Outcome(NamedTuple):
-    """A row that has been run."""
-
-    record: Record
-    tasks: Tensor  # (scores, tasks): the accuracy of every task, for paired differences
+SURROGATES = "hct-surrogates"  # this table has no fixed rows, since a search chooses them: see `surrogates.py`
 
 
 # ---- Running a row ---------------------------------------------------------------------------------
 
 
-def run_row(row: Row, args: argparse.Namespace) -> Outcome:
-    """Train and score one row, unless that is done already."""
-    name, _, phase = row.name.partition("/")  # RUN/PHASE is that phase of a run that another row finishes
-    folder = args.runs / _with_seed(name, args.seed)
-    words = row.train.split()
+def run_row(row: Row, table: str, setup: experiments.Setup) -> experiments.Outcome:
+    """Train and score one row of a table, unless that is done already."""
+    name, _, phase = row.name.partition("/")
+    folder = setup.folder(name)
+    _train(row.train.split(), folder, setup)
+
+    scores: list[results.Result] = []
+    tasks = torch.empty(0)
+    if row.evaluate is not None:
+        run = runs.phase_file(folder, phase) or folder
+        scores, tasks = experiments.score_once(run, row.evaluate, folder / f"{table}-{phase}.scores", setup)
+    return experiments.Outcome(experiments.make_record(row.train, folder, scores, setup, phase), tasks)
+
+
+def _train(words: list[str], folder: Path, setup: experiments.Setup) -> None:
+    """Run `train.py words`, and before it whatever its --init needs."""
     if "--init" in words:
         place = words.index("--init") + 1
-        words[place] = _train_first_phase(words[place], args)
-    _train(words, folder, args)
-    scores, tasks = _score_once(row, folder, phase, args)
-
-    latest = [checkpoints.read_checkpoint(path) for path in sorted(folder.glob(f"{phase or '*'}-last.pt"))]
-    record = Record(
-        scores=scores,
-        command=f"python train.py {row.train} --seed {args.seed}",
-        torch=str(torch.__version__),
-        phases={checkpoint["phase"]: _phase_record(checkpoint) for checkpoint in latest},
-        settings=runs.open_run(runs.phase_file(folder, phase) or folder)["settings"],
-    )
-    return Outcome(record, tasks)
+        words[place] = _train_init(words[place], setup)
+    experiments.train_once(words, folder, setup)
 
 
-def _with_seed(name: str, seed: int) -> str:
-    return f"{name}-seed{seed}" if seed else name
-
-
-def _train_first_phase(init: str, args: argparse.Namespace) -> str:
-    """If `init` names a row, train that row's first phase and return its folder. Any other `init` is a path."""
+def _train_init(init: str, setup: experiments.Setup) -> str:
+    """If `init` names a row, train that row and return its path. Any other `init` is a path already."""
     rows = {row.name: row for table in TABLES.values() for row in table}
-    if init not in rows:
+    name, _, file = init.partition("/")
+    if name not in rows:
         return init
-    words = rows[init].train.split()
-    first_phase = methods.METHODS[words[0]].PHASES[0]
-    folder = args.runs / _with_seed(init, args.seed)
-    _train([*words, "--phase", first_phase], folder, args)
-    return str(folder)
+    words = rows[name].train.split()
+    if not file:  # from a folder, --init takes only the first phase
+        words += ["--phase", methods.METHODS[words[0]].PHASES[0]]
+    _train(words, setup.folder(name), setup)
+    return str(setup.folder(name) / file)
 
 
-def _train(words: list[str], folder: Path, args: argparse.Namespace) -> None:
-    """Run or resume `train.py words` in `folder`."""
-    if "MINI" in words and not args.data:
-        raise Refusal("this table needs miniImageNet: give --data PATH")
-    words = [*words, "--report", "none", "--seed", str(args.seed)]
-    if args.data:
-        words += ["--data", args.data]
-    if args.data_dir:
-        words += ["--data-dir", args.data_dir]
-    if runs.phase_files(folder):
-        _check_stored_run(words, folder)
-    train.train([*words, "--out", folder])
-
-
-def _check_stored_run(words: list[str], folder: Path) -> None:
-    """Refuse a run that the row's command would not make. `train.py` would resume it with its own settings."""
-    fresh = train.plan([*words, "--out", folder / "none"])  # what the command means in an empty folder
-    stored = runs.open_run(folder)
-    if stored["method"] != fresh.record["method"]:
-        return  # `train.py` refuses this itself
-
-    # Only the settings of phases that both the row and the folder have can be wrong.
-    first_phase = fresh.method.PHASES[0]
-    only_first_phase = stored["phase"] == first_phase or fresh.phases == [first_phase]
-    relevant = names_in(fresh.method.FirstSettings if only_first_phase else fresh.method.Settings, RunSettings)
-    wanted = {**asdict(fresh.settings), **asdict(fresh.run_settings)}
-    found = {**stored["settings"], **stored["run"]}
-    differing = {name: found[name] for name in relevant if found[name] != wanted[name]}
-    if stored["run"]["init"] and not fresh.init:
-        differing["init"] = stored["run"]["init"]
-    if differing:
-        raise Refusal(f"{folder} holds another run than its row's, with {cli.as_flags(differing)}: give a new --runs")
-
-
-def _score_once(row: Row, folder: Path, phase: str, args: argparse.Namespace) -> tuple[list[results.Result], Tensor]:
-    """A row's scores and their tasks' accuracies. They are kept, so that it is evaluated on the test classes once."""
-    path = folder / f"{args.table}-{phase}.scores"
-    if not path.exists():
-        target = runs.phase_file(folder, phase) or folder
-        flags = cli.evaluate_parser("", evaluate.CLASSIFIERS).parse_args(["RUN", *row.evaluate.split()])
-        checkpoint = runs.open_run(target)
-        split = benchmarks.split_to_score(checkpoint, "test", None, args.data_dir)
-        protocol = benchmarks.protocol_for(checkpoint, cli.given_flags(flags))
-        scored = evaluate.benchmark(target, split, protocol, *processes.start())
-        processes.on_rank_zero(files.write, path, {"scores": scored.rows, "tasks": scored.accuracies})
-
-    stored = files.load(path)
-    scores = cast(list[results.Result], stored["scores"])
-    for score in scores:  # the results are published, so leave out local paths
-        score["data"] = Path(score["data"]).name
-        score["notes"] = [note.partition(", such as")[0] for note in score["notes"]]
-    return scores, stored["tasks"]
-
-
-def _phase_record(last: checkpoints.Checkpoint) -> PhaseRecord:
-    minutes = round(last["seconds"] / 60, 1)
-    return PhaseRecord(
-        steps=last["step"], minutes=minutes, hardware=last["hardware"], last_validation=last["validation"]
-    )
-
-
-def compare(outcome: Outcome, reference: Outcome, name: str) -> None:
+def compare(outcome: experiments.Outcome, reference: experiments.Outcome, name: str) -> None:
     """Add to each score its difference, task by task, from the same line of `reference`, which is called `name`.
 
     A row that is its own reference compares its later stages and classifiers with its first.
@@ -228,7 +136,7 @@ def compare(outcome: Outcome, reference: Outcome, name: str) -> None:
 # ---- Printing a table ------------------------------------------------------------------------------
 
 
-def print_table(rows: list[Row], records: dict[str, Record]) -> None:
+def print_table(rows: list[Row], records: Mapping[str, experiments.Record]) -> None:
     """Print a table in Markdown: a line for each row, seed, stage and classifier."""
     print("| Row | 1-shot | 5-shot | Paired difference | Minutes | The paper's |")
     print("| --- | --- | --- | --- | --- | --- |")
@@ -237,17 +145,25 @@ def print_table(rows: list[Row], records: dict[str, Record]) -> None:
         if not names:
             print(f"| {row.name} | not run | | | | {row.paper} |")
         for name in names:
-            lines = defaultdict(list)  # each has a score for every number of shots
-            for score in records[name]["scores"]:
-                title = name
-                if "--stage" in row.evaluate:
-                    title += f", stage {score['stage']}"
-                if "--classifier" in row.evaluate:
-                    title += f", {score['classifier']}"
-                lines[title].append(score)
-            minutes = sum(phase["minutes"] for phase in records[name]["phases"].values())
-            for title, scores in lines.items():
+            record = records[name]
+            minutes = sum(phase["minutes"] for phase in record["phases"].values())
+            if row.evaluate is None:
+                print(f"| {name} | only validated | | | {minutes:.0f} | {row.paper} |")
+            for title, scores in _lines(name, row.evaluate or "", record["scores"]).items():
                 print(f"| {title} | {_cells(scores)} | {minutes:.0f} | {row.paper} |")
+
+
+def _lines(name: str, flags: str, scores: list[results.Result]) -> dict[str, list[results.Result]]:
+    """A run's scores by the title of their line. A line has a score for each number of shots."""
+    lines = defaultdict(list)
+    for score in scores:
+        title = name
+        if "--stage" in flags:
+            title += f", stage {score['stage']}"
+        if "--classifier" in flags:
+            title += f", {score['classifier']}"
+        lines[title].append(score)
+    return lines
 
 
 def _cells(scores: list[results.Result]) -> str:
@@ -278,7 +194,8 @@ def _rows_to_run(rows: list[Row], names: list[str] | None) -> list[Row]:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
-    add("table", choices=TABLES, metavar="TABLE", help=f"one of {', '.join(TABLES)}")
+    tables = [*TABLES, SURROGATES]
+    add("table", choices=tables, metavar="TABLE", help=f"one of {', '.join(tables)}")
     add("--rows", nargs="+", metavar="NAME", help="run only these rows, and those that they are compared with")
     add("--print", action="store_true", help="run nothing, and print the saved results")
     add("--seed", type=cli.at_least(0), default=0, help="random seed of the training runs (default: 0)")
@@ -295,22 +212,40 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def _reproduce_rows(args: argparse.Namespace, setup: experiments.Setup, path: Path) -> None:
+    rows = TABLES[args.table]
+    records = json.loads(path.read_bytes()) if path.exists() else {}
+    outcomes = {}
+    for row in [] if args.print else _rows_to_run(rows, args.rows):
+        outcome = outcomes[row.name] = run_row(row, args.table, setup)
+        reference = row.against or rows[0].name
+        compare(outcome, outcomes[reference], experiments.run_name(reference, setup.seed))
+        records[experiments.run_name(row.name, setup.seed)] = outcome.record
+        _write_records(path, records)
+    print_table(rows, records)
+
+
+def _reproduce_surrogates(args: argparse.Namespace, setup: experiments.Setup, path: Path) -> None:
+    if args.rows or args.seed:
+        raise Refusal(f"{SURROGATES} chooses its own rows and seeds: leave out --rows and --seed")
+    if not args.print:
+        records = surrogates.run(setup)
+        _write_records(path, records)
+        processes.on_rank_zero(surrogates.plot, records, path.with_suffix(".png"))
+    surrogates.print_tables(json.loads(path.read_bytes()))
+
+
+def _write_records(path: Path, records: Mapping[str, experiments.Record]) -> None:
+    processes.on_rank_zero(files.write, path, json.dumps(records, indent=1).encode() + b"\n")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command."""
     with cli.command():
         args = _parse(argv)
-        rows = TABLES[args.table]
-        path = args.results / f"{args.table}.json"
-        records: dict[str, Record] = json.loads(path.read_bytes()) if path.exists() else {}
-
-        outcomes = {}
-        for row in [] if args.print else _rows_to_run(rows, args.rows):
-            outcome = outcomes[row.name] = run_row(row, args)
-            reference = row.against or rows[0].name
-            compare(outcome, outcomes[reference], _with_seed(reference, args.seed))
-            records[_with_seed(row.name, args.seed)] = outcome.record
-            processes.on_rank_zero(files.write, path, json.dumps(records, indent=1).encode() + b"\n")
-        print_table(rows, records)
+        setup = experiments.Setup(args.runs, args.seed, args.data, args.data_dir)
+        reproduce = _reproduce_surrogates if args.table == SURROGATES else _reproduce_rows
+        reproduce(args, setup, args.results / f"{args.table}.json")
 
 
 if __name__ == "__main__":
