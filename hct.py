@@ -974,8 +974,8 @@ def stage_count(name: str, settings: Settings) -> int:
 
 # ---- 8. Not in the paper: recipes for a CPU --------------------------------------------------------
 # The paper trains ViT-S/8 for days on 8 GPUs. These additions help a small transformer to learn on a CPU.
-# The presets below also change the losses' settings: their class surrogates are sharp, so close to one-hot
-# that Eq. 5 acts like cross-entropy.
+# The `small` preset also changes the losses' settings: its class surrogates are sharp, so close to one-hot
+# that Eq. 5 acts like cross-entropy. The `tuned` preset trains for long enough to use the paper's soft ones.
 
 
 def make_model(name: str, settings: Settings, classes: int = 0) -> Cascade:
@@ -1117,7 +1117,7 @@ SMALL = dict(
     val_images=200,
 )
 
-# The same, for hours. Chosen on those classes too, in runs of three epochs; docs/papers.md gives the reasons.
+# For hours on a CPU. Chosen on those classes too; docs/papers.md gives the reasons.
 TUNED = dict(
     SMALL,
     # Convolutions make 64 tokens, for one wide block.
@@ -1125,17 +1125,28 @@ TUNED = dict(
     stem=4,
     width=192,
     depth=1,
-    head_bottleneck=192,
     mirror_pooling=True,
-    # A faster optimiser, and a heavier patch loss.
+    # The paper's soft surrogates, behind an MLP head. They learn slowly, but hardly overfit.
+    head_hidden=256,
+    head_bottleneck=192,
+    class_weight=3.0,
+    surrogate_temperature=1.0,
+    surrogate_std=1.0,
+    # The paper's views, with half as many local ones.
+    local_views=4,
+    global_area=(0.4, 1.0),
+    colour=1.0,
+    # A long schedule, with a faster optimiser.
+    epochs=40,
+    warmup_epochs=1,
+    batch_size=128,
     muon=25,
     weight_decay=(0.05, 0.05),
-    patch_weight=1.0,
-    epochs=12,
-    batch_size=128,
-    stage2_batch_size=128,
-    # The teacher averages the student's last steps, and so does better on new classes.
+    # Stage 2 builds on the teacher, which averages the student's last steps, and so does better on new classes.
     stage2_start="teacher",
+    stage2_depth=2,
+    stage2_epochs=2,
+    stage2_batch_size=128,
     stage2_lr=3e-4,
 )
 

@@ -46,7 +46,7 @@ RESNET = (
     "dcap --data MINI --preset tuned --backbone resnet12 --image-size 56 --window 0.72 --crop-area 0.3 --val-images 100"
     " --pretraining dense --epochs 14 --batch-size 192 --lr 0.07 --finetune-epochs 0.3 --finetune-lr 0.01"
 )
-HCT, STAGES = "hct --data cifar-fs --preset tuned", "--stage 1 2 3"
+HCT = "hct --data cifar-fs --preset tuned"
 TABLES = {
     "dcap-iii": [
         Row("mini-conv4-64", MINI, paper="53.68 / 68.62"),
@@ -69,7 +69,11 @@ TABLES = {
         Row("gap-attpool/pretrain", f"{DCAP} --pretraining gap --phase pretrain", paper="20.14"),
         Row("untrained", f"{DCAP} --phase pretrain --lr 1e-30 --max-steps 1", paper="26.50"),
     ],
-    "hct-tuned": [Row("hct-cifar-fs", HCT, STAGES, paper="78.89 / 87.73")],
+    "hct-tuned": [Row("hct-cifar-fs", HCT, paper="78.89 / 87.73")],
+    "hct-pooling": [  # both rows freeze the same first transformer
+        Row("hct-cifar-fs", HCT, "--stage 1 2 3"),
+        Row("hct-grid", f"{HCT} --init hct-cifar-fs --pooling grid", "--stage 2 3"),
+    ],
 }
 SURROGATES = "hct-surrogates"  # this table has no fixed rows, since a search chooses them: see `surrogates.py`
 

@@ -5,6 +5,7 @@ a short run, and then the best weight in longer runs. Only the winner is evaluat
 classes, with three seeds. Its best checkpoint shows how far a loss gets, and its last how much it overfits.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -121,26 +122,41 @@ def _train(trial: Trial, setup: experiments.Setup) -> TrialRecord:
 
 def print_tables(records: Records) -> None:
     """Print in Markdown the search, and then the winners' accuracies on the test classes."""
-    print("| Loss | `FLAGS` | Best validation accuracy for each `W` and number of epochs |")
-    print("| --- | --- | --- |")
+    _print_search(records)
+    print()
+    _print_test(records)
+
+
+def _print_search(records: Records) -> None:
+    _print_header(["Loss", "`FLAGS`", *(f"{epochs} epochs" for epochs in LENGTHS)])
     for loss in LOSSES:
         winner, peaks = _saved_search(loss, records)
-        cells = []
+        texts_by_length = defaultdict(list)
         for trial, peak in peaks.items():
-            cell = f"{trial.weight}, {trial.epochs}: {peak:.2f}"
-            cells.append(f"**{cell}**" if trial == winner else cell)
-        print(f"| {loss.title} | `{loss.flags}` | {'; '.join(cells)} |")
+            text = f"{peak:.2f} ({trial.weight})"
+            texts_by_length[trial.epochs].append(f"**{text}**" if trial == winner else text)
+        _print_row([loss.title, f"`{loss.flags}`", *(", ".join(texts) for texts in texts_by_length.values())])
 
+
+def _print_test(records: Records) -> None:
     baseline = LOSSES[0]
-    print(f"\n| Loss | Checkpoint | 1-shot / 5-shot | Against {baseline.title.lower()} |")
-    print("| --- | --- | --- | --- |")
+    _print_header(["Loss", "Checkpoint", "1-shot / 5-shot", f"Against {baseline.title.lower()}"])
     for which in ("best", "last"):
         baseline_accuracies = _accuracies(_winning_runs(baseline, records), which)
         for loss in LOSSES:
             accuracies = _accuracies(_winning_runs(loss, records), which)
             means = " / ".join(f"{np.mean(by_seed):.2f}" for by_seed in accuracies)
             leads = "" if loss is baseline else " / ".join(map(_lead, accuracies, baseline_accuracies))
-            print(f"| {loss.title} | {which} | {means} | {leads} |")
+            _print_row([loss.title, which, means, leads])
+
+
+def _print_header(titles: list[str]) -> None:
+    _print_row(titles)
+    _print_row(["---"] * len(titles))
+
+
+def _print_row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |")
 
 
 def _saved_search(loss: Loss, records: Records) -> tuple[Trial, dict[Trial, float]]:
@@ -154,11 +170,11 @@ def _winning_runs(loss: Loss, records: Records) -> list[TrialRecord]:
 
 def _accuracies(seeds: list[TrialRecord], which: str) -> list[list[float]]:
     """For each number of shots, each seed's test accuracy with its "best" or its "last" checkpoint."""
-    by_shot: dict[int, list[float]] = {}
+    by_shot = defaultdict(list)
     for record in seeds:
         for score in record["scores"]:
             if score["checkpoint"] == f"stage1-{which}.pt":
-                by_shot.setdefault(score["shot"], []).append(score["accuracy"])
+                by_shot[score["shot"]].append(score["accuracy"])
     return list(by_shot.values())
 
 
@@ -168,7 +184,7 @@ def _lead(ours: list[float], theirs: list[float]) -> str:
 
 
 def plot(records: Records, path: Path) -> None:
-    """Draw each winner's validation accuracy against epochs: the mean of its seeds, and their range."""
+    """Draw validation accuracy against epochs: each winner's seeds, and its weight at the other lengths."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -176,11 +192,19 @@ def plot(records: Records, path: Path) -> None:
         return
     figure = Figure((6.4, 3.6), layout="constrained")
     axis = figure.subplots()
-    for loss in LOSSES:
+    for index, loss in enumerate(LOSSES):
+        colour = f"C{index}"
+        winner, _ = _saved_search(loss, records)
         curves = np.array([record["curve"] for record in _winning_runs(loss, records)])  # (seeds, epochs)
-        epochs = np.arange(1, curves.shape[1] + 1)
-        axis.plot(epochs, curves.mean(axis=0), label=loss.title)
-        axis.fill_between(epochs, curves.min(axis=0), curves.max(axis=0), alpha=0.2)
+        epochs = range(1, winner.epochs + 1)
+        axis.plot(epochs, curves.mean(axis=0), color=colour, label=loss.title)
+        axis.fill_between(epochs, curves.min(axis=0), curves.max(axis=0), color=colour, alpha=0.2, linewidth=0)
+        for length in set(LENGTHS) - {winner.epochs}:
+            curve = records[winner._replace(epochs=length).name]["curve"]
+            axis.plot(range(1, length + 1), curve, ":", color=colour)
+
+    _, top = axis.get_ylim()
+    axis.set_ylim(bottom=top - 10)  # the first epochs lie far below, and would flatten the rest
     axis.set(xlabel="epochs", ylabel="validation accuracy, mean over shots (%)")
     axis.grid(alpha=0.3)
     axis.legend()
