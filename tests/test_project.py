@@ -156,6 +156,14 @@ def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_
         assert "'/" not in repr(checkpoints.read_checkpoint(path)["run"])  # no absolute path
 
 
+@cases("table", ["hct-pooling", "hct-surrogates"])
+def test_the_docs_have_these_tables_as_the_command_prints_them(table, capsys):
+    reproduce.main([table, "--print", "--results", str(ROOT / "docs/results")])
+    docs = (ROOT / "docs/results.md").read_text("utf-8")
+    for printed in capsys.readouterr().out.split("\n\n"):
+        assert printed in docs and "not run" not in printed
+
+
 @cases("path", sorted(ROOT.glob("weights/*/*.pt")), ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_shipped_weights_tell_drawn_shapes_apart_as_they_did_when_shipped(path):
     """Any change of the weights, or of the code that runs them, moves these figures, as it would the README's."""
