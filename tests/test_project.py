@@ -137,7 +137,8 @@ def test_papers_md_names_real_functions():
     ],
 )
 def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_path):
-    row = reproduce.TABLES[table][0]
+    rows = reproduce.TABLES[table]
+    row = next((row for row in rows if row.name == name), rows[0])
     folder = ROOT / "weights" / name
     record = json.loads((ROOT / f"docs/results/{table}.json").read_bytes())[row.name]
     readme = (ROOT / "README.md").read_text("utf-8")
@@ -147,7 +148,7 @@ def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_
 
     # The row's command must still ask for the settings that made them, however the preset has changed.
     checkpoint = stored.open_run(folder)
-    words = [word if word not in ("MINI", "cifar-fs") else "demo" for word in row.train.split()]
+    words = re.sub(r"--init \S+", "", re.sub("MINI|cifar-fs", "demo", row.train)).split()
     today = dataclasses.asdict(train.plan([*words, "--way", 2, "--out", tmp_path]).settings)
     if today.get("base_loss") == "pooled":  # then ε has no part
         today["epsilon"] = checkpoint["settings"]["epsilon"]

@@ -42,10 +42,8 @@ ZERO = f"{DCAP} --pretraining none --finetune-lr 0.03 --finetune-epochs 5"
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
 FINETUNE = f"{MINI} --init mini-conv4-64"
 AT_32_PX = "--image-size 32 --window 1 --crop-area 0.5 --finetune-crop-area 0.5 --epochs 50 --finetune-epochs 6"
-RESNET = (
-    "dcap --data MINI --preset tuned --backbone resnet12 --image-size 56 --window 0.72 --crop-area 0.3 --val-images 100"
-    " --pretraining dense --epochs 14 --batch-size 192 --lr 0.07 --finetune-epochs 0.3 --finetune-lr 0.01"
-)
+RESNET = "dcap --data MINI --preset tuned --backbone resnet12 --pretraining dense --val-images 100"
+LEG = f"{RESNET} --crop-area 0.3 --batch-size 192"
 HCT = "hct --data cifar-fs --preset tuned"
 TABLES = {
     "dcap-iii": [
@@ -54,7 +52,25 @@ TABLES = {
         Row("mini-conv4-64-gap", f"{FINETUNE} --pooling gap --shot 1", against="mini-conv4-64-printed"),
     ],
     "dcap-tuned": [Row("dcap-mini", "dcap --data MINI --preset tuned", paper="53.68 / 68.62")],
-    "dcap-resnet12": [Row("dcap-mini-resnet12", RESNET, paper="65.20 / 80.93")],
+    "dcap-resnet12": [  # each leg goes on from the one before it, with larger crops and a lower learning rate
+        Row(
+            "resnet12-leg1",
+            f"{LEG} --image-size 56 --window 0.72 --epochs 14 --lr 0.07 --finetune-epochs 0.3 --finetune-lr 0.01",
+            evaluate=None,
+        ),
+        Row(
+            "resnet12-leg2",
+            f"{LEG} --init resnet12-leg1/finetune-1shot-best.pt --phase pretrain"
+            " --image-size 64 --window 0.75 --epochs 5 --lr 0.03",
+            evaluate=None,
+        ),
+        Row(
+            "dcap-mini-resnet12",
+            f"{RESNET} --init resnet12-leg2 --image-size 64 --finetune-epochs 0.12 --finetune-lr 0.01",
+            paper="65.20 / 80.93",
+            against="dcap-mini-resnet12",
+        ),
+    ],
     "dcap-tuned-cifar-fs": [Row("dcap-cifar-fs", f"dcap --data cifar-fs --preset tuned {AT_32_PX}")],
     "dcap-iv": [  # the paper's figures in this table and the next are of ResNet12 on miniImageNet, 1-shot
         Row("dc-attpool", DCAP, paper="65.20"),
