@@ -248,11 +248,13 @@ def _reproduce_rows(args: argparse.Namespace, setup: experiments.Setup, path: Pa
 def _reproduce_surrogates(args: argparse.Namespace, setup: experiments.Setup, path: Path) -> None:
     if args.rows or args.seed:
         raise Refusal(f"{SURROGATES} chooses its own rows and seeds: leave out --rows and --seed")
-    if not args.print:
+    if args.print:
+        records = json.loads(path.read_bytes())
+    else:
         records = surrogates.run(setup)
         _write_records(path, records)
         processes.on_rank_zero(surrogates.plot, records, path.with_suffix(".png"))
-    surrogates.print_tables(json.loads(path.read_bytes()))
+    surrogates.print_tables(records)
 
 
 def _write_records(path: Path, records: Mapping[str, experiments.Record]) -> None:

@@ -91,18 +91,19 @@ def run(setup: experiments.Setup) -> Records:
     """Train and score whatever is not done yet, and return every run's record."""
     records: Records = {}
 
-    def curve_of(trial: Trial) -> list[float]:
-        record = records[trial.name] = _train(trial, setup)
-        return record["curve"]
+    def record_of(trial: Trial, seed: int) -> TrialRecord:
+        name = experiments.run_name(trial.name, seed)
+        if name not in records:  # the search has already made the winner's first seed
+            records[name] = _train(trial, replace(setup, seed=seed))
+        return records[name]
 
     for loss in LOSSES:
-        winner, _ = search(loss, curve_of)
+        winner, _ = search(loss, lambda trial: record_of(trial, SEEDS[0])["curve"])
         for seed in SEEDS:
-            seeded = replace(setup, seed=seed)
-            record = records[experiments.run_name(winner.name, seed)] = _train(winner, seeded)
-            folder = seeded.folder(winner.name)
+            record = record_of(winner, seed)
+            folder = replace(setup, seed=seed).folder(winner.name)
             for checkpoint in runs.best_file(folder, "stage1"), runs.last_file(folder, "stage1"):
-                scores, _ = experiments.score_once(checkpoint, "", checkpoint.with_suffix(".scores"), seeded)
+                scores, _ = experiments.score_once(checkpoint, "", checkpoint.with_suffix(".scores"), setup)
                 record["scores"] += scores
     return records
 
