@@ -143,9 +143,8 @@ def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_
     record = json.loads((ROOT / f"docs/results/{table}.json").read_bytes())[row.name]
     readme = (ROOT / "README.md").read_text("utf-8")
     shown = re.search(rf"\| ([\d.]+) / ([\d.]+) \|.*`python evaluate.py weights/{name}( --data MINI)?`", readme)
-    figures = [score["accuracy"] for score in record["scores"] if score.get("chosen", True)]
-    # The record is of the run itself. Shipping it in half precision can change the last digit.
-    assert [float(shown[1]), float(shown[2])] == pytest.approx(figures, abs=0.015)
+    figures = [f"{score['accuracy']:.2f}" for score in record["scores"] if score.get("chosen", True)]
+    assert [shown[1], shown[2]] == figures
 
     # The row's command must still ask for the settings that made them, however the preset has changed.
     checkpoint = stored.open_run(folder)
