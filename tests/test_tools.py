@@ -279,9 +279,12 @@ def test_reproduce_trains_a_chain_of_rows_and_tests_only_those_that_ask(tiny, tm
     for later, earlier in (("two", "one/finetune-1shot-last.pt"), ("three", "two")):
         start = stored.open_run(tmp_path / earlier)["model"]
         assert stored.open_run(tmp_path / later)["init_weights"] == checkpoints.fingerprint(start)
+    capsys.readouterr()
     reproduce.main(command)
+    table, progress = capsys.readouterr()
     assert [path.parent.name for path in tmp_path.glob("*/*.scores")] == ["three"]
-    assert "| two | only validated |" in capsys.readouterr().out
+    assert "| two | only validated |" in table
+    assert progress.count(f"the run is in {tmp_path / 'one'}") == 1  # and not once more for each later row
 
 
 def test_the_search_lengthens_the_best_weight_and_goes_by_each_runs_peak():

@@ -1,6 +1,6 @@
 """Train a run and score it, each only once, and describe it for docs/results/. `tools.reproduce` is the command."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypedDict, cast
 
@@ -26,6 +26,7 @@ class Setup:
     seed: int = 0
     data: str | None = None  # replaces each command's --data
     data_dir: str | None = None
+    finished: set[tuple[str, ...]] = field(default_factory=set)  # the commands that `train_once` has run
 
     def folder(self, name: str) -> Path:
         """Where the run `name` is trained."""
@@ -72,9 +73,15 @@ def train_once(words: list[str], folder: Path, setup: Setup) -> None:
         words += ["--data", setup.data]
     if setup.data_dir:
         words += ["--data-dir", setup.data_dir]
+
+    # Several rows may need the same run. Even a finished run reads all its images, so skip it the second time.
+    command = (*words, "--out", str(folder))
+    if command in setup.finished:
+        return
     if runs.phase_files(folder):
         _check_stored_run(words, folder)
-    train.train([*words, "--out", folder])
+    train.train(command)
+    setup.finished.add(command)
 
 
 def _check_stored_run(words: list[str], folder: Path) -> None:
