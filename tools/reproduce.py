@@ -70,6 +70,18 @@ TABLES = {
             paper="65.20 / 80.93",
             against="dcap-mini-resnet12",
         ),
+        # A third leg and its fine-tuning validate no better than the row above, so that is the shipped model.
+        Row(
+            "resnet12-leg3",
+            f"{LEG} --init dcap-mini-resnet12/finetune-1shot-best.pt --phase pretrain"
+            " --image-size 72 --window 0.78 --epochs 6 --lr 0.02",
+            evaluate=None,
+        ),
+        Row(
+            "resnet12-leg3-finetuned",
+            f"{RESNET} --init resnet12-leg3/pretrain-last.pt --image-size 72 --finetune-epochs 0.25 --finetune-lr 0.01",
+            evaluate=None,
+        ),
     ],
     "dcap-tuned-cifar-fs": [Row("dcap-cifar-fs", f"dcap --data cifar-fs --preset tuned {AT_32_PX}")],
     "dcap-iv": [  # the paper's figures in this table and the next are of ResNet12 on miniImageNet, 1-shot
