@@ -92,10 +92,15 @@ TABLES = {
         Row("zero-attpool", ZERO, paper="56.69"),
         Row("zero-gap", f"{ZERO} --pooling gap", paper="59.25", against="zero-attpool"),
     ],
-    "dcap-v": [  # these stop after the pretraining that they share with the table above
-        Row("dc-attpool/pretrain", f"{DCAP} --phase pretrain", paper="20.14"),
-        Row("gap-attpool/pretrain", f"{DCAP} --pretraining gap --phase pretrain", paper="20.14"),
-        Row("untrained", f"{DCAP} --phase pretrain --lr 1e-30 --max-steps 1", paper="26.50"),
+    "dcap-v": [  # these stop after pretraining
+        Row("mini-conv4-64/pretrain", f"{MINI} --phase pretrain", paper="20.14"),
+        Row("mini-gap-pretraining", f"{MINI} --pretraining gap --phase pretrain", paper="20.14"),
+        Row(
+            "mini-untrained",
+            f"{MINI} --phase pretrain --lr 1e-30 --max-steps 1",
+            paper="26.50",
+            against="mini-untrained",
+        ),
     ],
     "hct-tuned": [Row("hct-cifar-fs", HCT, paper="78.89 / 87.73")],
     "hct-pooling": [  # both rows freeze the same first transformer
