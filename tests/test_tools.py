@@ -320,12 +320,14 @@ def test_the_surrogates_table_tests_only_each_winners_seeds(tiny, tmp_path, monk
 
 
 def test_reproduce_pairs_only_lines_that_share_their_tasks():
-    def record(source, *accuracies):
-        lines = itertools.product((1, 2), (1, 5))
-        scores = [dict(data=source, stage=a, shot=b, tasks=2, queries=3, classifier="c") for a, b in lines]
+    def record(folder, images, *accuracies):
+        shared = dict(data=folder, fingerprint=images, tasks=2, queries=3, classifier="c")
+        scores = [dict(shared, stage=stage, shot=shot) for stage, shot in itertools.product((1, 2), (1, 5))]
         return experiments.Outcome(dict(scores=scores), torch.tensor(accuracies)[:, None].expand(4, 2) / 100)
 
-    first, second, elsewhere = record("a", 10, 20, 13, 27), record("a", 11, 22, 16, 31), record("b", 1, 2, 3, 4)
+    first = record("mini", "a", 10, 20, 13, 27)
+    second = record("renamed", "a", 11, 22, 16, 31)
+    elsewhere = record("mini", "b", 1, 2, 3, 4)
     for each, wanted in ((first, [None, None, 3, 7]), (second, [1, 2, 3, 4]), (elsewhere, [None] * 4)):
         reproduce.compare(each, first, "first")
         assert [score.get("difference") for score in each.record["scores"]] == wanted

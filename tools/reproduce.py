@@ -157,7 +157,7 @@ def compare(outcome: experiments.Outcome, reference: experiments.Outcome, name: 
     is_own_reference = outcome is reference
 
     def line_of(score: results.Result) -> tuple[object, ...]:
-        tasks = score["data"], score["shot"], score["tasks"], score["queries"]
+        tasks = score["fingerprint"], score["shot"], score["tasks"], score["queries"]
         return tasks if is_own_reference else (*tasks, score["stage"], score["classifier"])
 
     reference_lines = [line_of(score) for score in reference.record["scores"]]
