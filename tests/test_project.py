@@ -157,7 +157,7 @@ def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_
         assert "'/" not in repr(checkpoints.read_checkpoint(path)["run"])  # no absolute path
 
 
-@cases("table", ["hct-pooling", "hct-surrogates", "dcap-v"])
+@cases("table", ["hct-pooling", "hct-surrogates", "dcap-iv", "dcap-v"])
 def test_the_docs_have_these_tables_as_the_command_prints_them(table, capsys):
     reproduce.main([table, "--print", "--results", str(ROOT / "docs/results")])
     docs = (ROOT / "docs/results.md").read_text("utf-8")

@@ -37,10 +37,9 @@ class Row(NamedTuple):
     against: str = ""  # the earlier row that it is compared with, or itself for none; by default, the first
 
 
-DCAP = "dcap --data cifar-fs --preset small --epsilon printed"
-ZERO = f"{DCAP} --pretraining none --finetune-lr 0.03 --finetune-epochs 5"
 MINI = "dcap --data MINI --preset paper --backbone conv4-64"
-FINETUNE = f"{MINI} --init mini-conv4-64"
+FROM_DENSE = f"{MINI} --init mini-conv4-64"
+FROM_GAP = f"{MINI} --init mini-gap-pretraining"
 AT_32_PX = "--image-size 32 --window 1 --crop-area 0.5 --finetune-crop-area 0.5 --epochs 50 --finetune-epochs 6"
 RESNET = "dcap --data MINI --preset tuned --backbone resnet12 --pretraining dense --val-images 100"
 LEG = f"{RESNET} --crop-area 0.3 --batch-size 192"
@@ -48,8 +47,7 @@ HCT = "hct --data cifar-fs --preset tuned"
 TABLES = {
     "dcap-iii": [
         Row("mini-conv4-64", MINI, paper="53.68 / 68.62"),
-        Row("mini-conv4-64-printed", f"{FINETUNE} --epsilon printed"),
-        Row("mini-conv4-64-gap", f"{FINETUNE} --pooling gap --shot 1", against="mini-conv4-64-printed"),
+        Row("mini-conv4-64-printed", f"{FROM_DENSE} --epsilon printed"),
     ],
     "dcap-tuned": [Row("dcap-mini", "dcap --data MINI --preset tuned", paper="53.68 / 68.62")],
     "dcap-resnet12": [  # each leg goes on from the one before it, with larger crops and a lower learning rate
@@ -85,12 +83,10 @@ TABLES = {
     ],
     "dcap-tuned-cifar-fs": [Row("dcap-cifar-fs", f"dcap --data cifar-fs --preset tuned {AT_32_PX}")],
     "dcap-iv": [  # the paper's figures in this table and the next are of ResNet12 on miniImageNet, 1-shot
-        Row("dc-attpool", DCAP, paper="65.20"),
-        Row("dc-gap", f"{DCAP} --init dc-attpool --pooling gap", paper="64.13"),
-        Row("gap-attpool", f"{DCAP} --pretraining gap", paper="63.57"),
-        Row("gap-gap", f"{DCAP} --init gap-attpool --pooling gap", paper="63.58", against="gap-attpool"),
-        Row("zero-attpool", ZERO, paper="56.69"),
-        Row("zero-gap", f"{ZERO} --pooling gap", paper="59.25", against="zero-attpool"),
+        Row("mini-conv4-64/finetune-1shot", MINI, "--shot 1", paper="65.20"),  # the same run as in Table III
+        Row("mini-conv4-64-gap", f"{FROM_DENSE} --pooling gap --shot 1", paper="64.13"),
+        Row("mini-gap-attentive", f"{FROM_GAP} --shot 1", paper="63.57"),
+        Row("mini-gap-gap", f"{FROM_GAP} --pooling gap --shot 1", paper="63.58", against="mini-gap-attentive"),
     ],
     "dcap-v": [  # these stop after pretraining
         Row("mini-conv4-64/pretrain", f"{MINI} --phase pretrain", paper="20.14"),
