@@ -30,7 +30,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -130,7 +130,8 @@ class Batches(torch.utils.data.Dataset[Batch]):
         draws, crops = [], []
         for view in self.views:
             draws.append(rng.random((*whole_batch.shape, view.count, CROP_DRAWS + COLOUR_DRAWS))[our_part])
-            crops.append(np.empty((*indices.shape, view.count, view.size, view.size, 3), np.uint8))
+            shape = (*indices.shape, view.count, view.size, view.size, 3)
+            crops.append(np.empty(shape, np.uint8))
 
         for place, index in np.ndenumerate(indices):
             image = self.split.array(index)  # read once for all its views
@@ -220,7 +221,7 @@ def random_crop(image: np.ndarray, view: View, draws: list[float]) -> np.ndarray
 
 
 def centre_crop(image: np.ndarray, size: int, share: float = 1.0) -> np.ndarray:
-    """The view that evaluation sees: the centre square that covers the fraction `share` of the shorter side."""
+    """The view that a benchmark sees: the centre square that covers the fraction `share` of the shorter side."""
 
     def cut_centre(x: np.ndarray, side: int) -> np.ndarray:
         top = max(round((x.shape[0] - side) / 2), 0)
@@ -230,6 +231,22 @@ def centre_crop(image: np.ndarray, size: int, share: float = 1.0) -> np.ndarray:
     image = cut_centre(image, 4 * min(image.shape[:2]))  # enlarging a long, thin strip would take too much memory
     image = readers.resize_shorter_side(image, round(size / share))
     return cut_centre(image, size)
+
+
+def padded_square(image: np.ndarray, size: int) -> np.ndarray:
+    """The view that labelling sees: all of the image, centred on a square of its border's usual colour."""
+    scale = size / max(image.shape[:2])
+    height, width = (max(round(scale * side), 1) for side in image.shape[:2])
+    image = readers.resize(image, height, width)
+    is_border = np.ones((height, width), bool)
+    is_border[1:-1, 1:-1] = False
+    background = np.median(image[is_border], axis=0)
+
+    square = np.full((size, size, 3), background, np.uint8)
+    top = (size - height) // 2
+    left = (size - width) // 2
+    square[top : top + height, left : left + width] = image
+    return square
 
 
 def colour(x: Tensor, view: View, draws: Tensor, order: Sequence[int]) -> Tensor:
@@ -315,11 +332,12 @@ def normalise(x: Tensor) -> Tensor:
     """Standardise (B, 3, H, W) by ImageNet's channel means and deviations, as every model expects."""
     if x.ndim != 4 or x.shape[1] != 3 or not x.is_floating_point():
         raise Refusal(f"images must be floats (B, 3, H, W), and these are {x.dtype} {tuple(x.shape)}")
-    return torch.stack([(x[:, c] - MEAN[c]) / STD[c] for c in range(3)], dim=1)
+    channels = [(x[:, c] - MEAN[c]) / STD[c] for c in range(3)]
+    return torch.stack(channels, dim=1)
 
 
 def prepare(images: Iterable[Image.Image], size: int, share: float = 1.0) -> Tensor:
-    """Pillow images of any mode to a model's input, (B, 3, size, size), as evaluation prepares them."""
+    """Pillow images of any mode to a model's input, (B, 3, size, size), as a benchmark prepares them."""
     arrays = (np.array(readers.to_rgb(image)) for image in images)
     crops = np.stack([centre_crop(array, size, share) for array in arrays])
     return normalise(to_float(torch.from_numpy(crops)))
@@ -456,7 +474,8 @@ def usable_cores() -> int:
 def from_arrays(images: np.ndarray, names: np.ndarray) -> Split:
     """A split from images (N, H, W, 3) uint8 and each one's class name (N,)."""
     classes, labels = np.unique(names, return_inverse=True)
-    spans = np.array([(index * image.size, *image.shape[:2]) for index, image in enumerate(images)])
+    count, height, width, _ = images.shape
+    spans = np.array([(index * height * width * 3, height, width) for index in range(count)])
     paths = np.array([f"{name}/{index}" for index, name in enumerate(names)])
     return Split(classes.tolist(), labels, paths, torch.from_numpy(images.reshape(-1)), spans)
 
@@ -479,56 +498,89 @@ NAMED = ("demo", "cifar-fs", "fc100")  # the built-in data sets; any other sourc
 DATA_DIR = "~/.cache/hct_dcap"  # where CIFAR-100 is downloaded to
 
 
-def load_split(
-    source: str | Path,
-    name: str,
-    data_dir: str | Path = DATA_DIR,
-    recorded: readers.SplitClasses | None = None,
-    class_depth: int = 1,
-) -> Split:
+def load_split(source: str | Path, name: str, data_dir: str | Path = DATA_DIR, class_depth: int = 1) -> Split:
     """The "train", "val" or "test" classes, or "all" classes, of "demo", "cifar-fs", "fc100" or a path.
 
-    Class folders lie `class_depth` folders deep. If they come with no split, we draw one, or
-    reuse the one that a run has `recorded` for these classes.
+    Class folders lie `class_depth` folders deep. If they come with no split, we draw one.
     """
-    splits, _ = load_splits(source, [name], data_dir, recorded, class_depth)
-    return splits[name]
+    return open_dataset(source, [name], data_dir, class_depth).split(name)
 
 
-def load_splits(
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """All the labelled images of a source, and which of their classes are in which split."""
+
+    source: str | Path
+    images: np.ndarray  # (N,) files, or (N, H, W, 3) pixels
+    names: np.ndarray  # (N,): each image's class
+    classes: readers.SplitClasses
+    class_depth: int = 1
+    is_our_split: bool = False  # whether we drew the split, because the data came with none
+    notes: Sequence[str] = ()
+
+    def of_classes(self, classes: Collection[str]) -> Split:
+        """The images of these classes."""
+        chosen = np.isin(self.names, list(classes))
+        images, names = self.images[chosen], self.names[chosen]
+        if images.ndim == 4:
+            return from_arrays(images, names)
+        return from_rows(map(readers.Row, images.tolist(), names.tolist()))
+
+    def split(self, name: str) -> Split:
+        """The split "train", "val" or "test", or "all" classes."""
+        present = set(self.names.tolist())
+        wanted = present if name == "all" else set(self.classes[name])
+        if not wanted:
+            raise Refusal(
+                f"{self.source} has {len(present)} classes, and no {name} classes among them. To score them all, use "
+                "evaluate.py --split all; to label photos with them, which needs no training, use evaluate.py --support"
+            )
+        if wanted - present:
+            raise Refusal(f"{self.source} no longer has the run's {name} class {min(wanted - present)}")
+
+        notes = list(self.notes)
+        if self.is_our_split:
+            notes.insert(0, f"{len(wanted)} of {len(present)} classes, by our own draw: this is not a published split")
+            unused = present.difference(*self.classes.values())
+            if unused:
+                notes.append(f"{len(unused)} classes are not in the run's split, and are left out")
+        return replace(self.of_classes(wanted), notes=notes)
+
+    def with_split(self, classes: readers.SplitClasses) -> Dataset:
+        """The same, with an earlier run's split in the place of one that we drew. The data's own split always stays."""
+        return replace(self, classes=classes) if self.is_our_split else self
+
+    def without_missing_classes(self) -> Dataset:
+        """The same, without the classes of an earlier run's split that have no images here."""
+        present = set(self.names.tolist())
+        classes = {split: [name for name in names if name in present] for split, names in self.classes.items()}
+        return replace(self, classes=classes)
+
+
+def open_dataset(
     source: str | Path,
-    names: Sequence[str],
-    data_dir: str | Path,
-    recorded: readers.SplitClasses | None,
-    class_depth: int,
-    classes_may_be_missing: bool = False,
-) -> tuple[dict[str, Split], readers.SplitClasses]:
-    """As `load_split`, for several `names` at once. Also returns the classes of all three splits.
-
-    A class of the `recorded` split that is no longer there is refused, unless `classes_may_be_missing`.
-    """
-    if not set(names) <= {*SPLITS, "all"}:
-        raise Refusal(f"the split must be train, val, test or all, and not {' '.join(names)}")
+    needed: Sequence[str],
+    data_dir: str | Path = DATA_DIR,
+    class_depth: int = 1,
+    known_classes: Collection[str] = (),
+) -> Dataset:
+    """Find the images of `source`. Only those of the `needed` splits must be there. No file is decoded yet."""
+    if not set(needed) <= {*SPLITS, "all"}:
+        raise Refusal(f"the split must be train, val, test or all, and not {' '.join(needed)}")
     path = locate(source, data_dir)
     if source == "demo":
-        images, labels, classes = readers.demo.draw()
+        images, names, classes = readers.demo.draw()
     elif not path.exists():
         raise Refusal(f"{source} is not demo, cifar-fs or fc100, and there is no such file or folder: check --data")
     elif readers.cifar.may_be_cifar(path):
-        images, labels, classes = readers.cifar.read(path, "fc100" if source == "fc100" else "cifar-fs")
+        images, names, classes = readers.cifar.read(path, "fc100" if source == "fc100" else "cifar-fs")
     elif path.is_file():
         raise Refusal(f"{path} is a file: give the folder that holds the data, unpacked")
     else:
-        dataset = readers.read_dataset(path, names, class_depth, recorded or {})
-        if classes_may_be_missing:
-            dataset = dataset.without_missing_classes()
-        return {name: _split_of_files(dataset, name, path) for name in names}, dataset.classes
-
-    splits = {}
-    for name in names:
-        chosen = np.ones(len(labels), bool) if name == "all" else np.isin(labels, classes[name])
-        splits[name] = from_arrays(images[chosen], labels[chosen])
-    return splits, {name: sorted(classes[name]) for name in SPLITS}
+        found = readers.read_dataset(path, needed, class_depth, known_classes)
+        files, names = np.array(list(found.labels)), np.array(list(found.labels.values()))
+        return Dataset(path, files, names, found.classes, class_depth, found.is_our_split, found.notes)
+    return Dataset(source, images, names, {name: sorted(classes[name]) for name in SPLITS})
 
 
 def locate(source: str | Path, data_dir: str | Path = DATA_DIR) -> Path:
@@ -536,22 +588,3 @@ def locate(source: str | Path, data_dir: str | Path = DATA_DIR) -> Path:
     if source in readers.cifar.HELD_OUT_CLASSES:
         return readers.cifar.locate(Path(data_dir).expanduser())
     return Path(source).expanduser()
-
-
-def _split_of_files(dataset: readers.Dataset, name: str, root: Path) -> Split:
-    """The split `name` of the `dataset` that was read from `root`."""
-    present = set(dataset.labels.values())
-    wanted = present if name == "all" else set(dataset.classes[name])
-    if not wanted:
-        raise Refusal(
-            f"{root} has {len(present)} classes, and no {name} classes among them. To score them all, use "
-            "evaluate.py --split all; to label photos with them, which needs no training, use evaluate.py --support"
-        )
-    if wanted - present:
-        raise Refusal(f"{root} no longer has the run's {name} class {min(wanted - present)}")
-
-    notes = dataset.notes
-    if dataset.is_our_split:
-        notes = [f"{len(wanted)} of {len(present)} classes, by our own draw: this is not a published split", *notes]
-    rows = [readers.Row(file, label) for file, label in dataset.labels.items() if label in wanted]
-    return replace(from_rows(rows), notes=notes)

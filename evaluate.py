@@ -22,12 +22,14 @@ Shapes: T tasks, S support images in a task, P prototypes, D features.
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import itertools
 import json
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -36,40 +38,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 if TYPE_CHECKING or not (__spec__ and __spec__.parent):  # run or copied as loose files
     import data
-    from harness import (
-        Refusal,
-        benchmarks,
-        checkpoints,
-        cli,
-        examples,
-        files,
-        methods,
-        processes,
-        readers,
-        results,
-        runs,
-        say,
-    )
+    import harness
 else:  # installed as a package
-    from . import data
-    from .harness import (
-        Refusal,
-        benchmarks,
-        checkpoints,
-        cli,
-        examples,
-        files,
-        methods,
-        processes,
-        readers,
-        results,
-        runs,
-        say,
-    )
+    from . import data, harness
 
 # ---- 1. One task -----------------------------------------------------------------------------------
 
@@ -104,7 +79,7 @@ def fit(support: Tensor, labels: Tensor, classifier: str) -> tuple[Tensor, Tenso
         return F.normalize(support, dim=-1), labels
     if classifier == "linear":  # HCTransformers' "Classifier"
         return fit_linear(support, members), classes
-    raise Refusal(f"the classifier must be one of {', '.join(CLASSIFIERS)}, and not {classifier!r}")
+    raise data.Refusal(f"the classifier must be one of {', '.join(CLASSIFIERS)}, and not {classifier!r}")
 
 
 def fit_linear(support: Tensor, members: Tensor, steps: int = 100) -> Tensor:
@@ -166,9 +141,11 @@ def task_accuracies(
     features = (features if isinstance(features, Tensor) else torch.from_numpy(features)).float()
     labels = torch.as_tensor(labels, device=features.device)
     if way < 2 or min(shot, tasks, 1 if queries is None else queries) < 1:
-        raise Refusal("tasks need a way of 2 or more, and 1 or more shots, queries and tasks")
+        raise data.Refusal("tasks need a way of 2 or more, and 1 or more shots, queries and tasks")
     if features.ndim != 2 or labels.shape != features.shape[:1]:
-        raise Refusal("features must be (N, D), with one row for each label")
+        raise data.Refusal(
+            f"expected features (N, D) and labels (N,), but got {tuple(features.shape)}, {tuple(labels.shape)}"
+        )
 
     # If all remaining images are queries, still draw one. That checks that each class has an image left over.
     indices = data.sample_tasks(labels.cpu().numpy(), way, shot + (queries or 1), tasks, seed)
@@ -185,7 +162,7 @@ def task_accuracies(
             accuracies.append(_score_others(features, labels, prototypes, support))
     result = torch.cat(accuracies).mean(dim=1).cpu()
     if not result.isfinite().all():
-        raise Refusal("features must be finite")
+        raise data.Refusal("features must be finite")
     return result
 
 
@@ -242,67 +219,95 @@ def mean_and_interval(accuracies: Tensor) -> tuple[float, float]:
     """The mean over tasks and the half-width of its 95% interval, in percent."""
     percent = 100 * accuracies.double()
     spread = percent.std().item() if len(percent) > 1 else 0.0
-    return round(percent.mean().item(), 4), round(1.96 * spread / math.sqrt(len(percent)), 4)
+    half_width = 1.96 * spread / math.sqrt(len(percent))
+    return round(percent.mean().item(), 4), round(half_width, 4)
 
 
 # ---- 3. Embedding ----------------------------------------------------------------------------------
 
-read_checkpoint = checkpoints.read_checkpoint
+read_checkpoint = harness.checkpoints.read_checkpoint
 
 
-def load_model(run: str | Path, shot: int = 1, stage: int | None = None, teacher: bool = False) -> methods.Model:
+def load_model(
+    run: str | Path, shot: int = 1, stage: int | None = None, teacher: bool = False
+) -> harness.methods.Model:
     """A run's or a checkpoint's model, from images (B, 3, H, W) to features (B, D).
 
     `data.prepare(photos, model.image_size, model.test_crop)` makes its input from Pillow images.
     """
-    checkpoint = runs.open_run(run, shot)
-    if checkpoints.code_has_changed(checkpoint):
-        say(f"note: {results.CODE_HAS_CHANGED}")
-    return checkpoints.build_model(checkpoint, stage, teacher)
+    checkpoint = harness.runs.open_run(run, shot)
+    if harness.checkpoints.code_has_changed(checkpoint):
+        harness.say(f"note: {harness.results.CODE_HAS_CHANGED}")
+    return harness.checkpoints.build_model(checkpoint, stage, teacher)
 
 
 @torch.no_grad()
 def embed(
-    model: methods.Model,
+    model: nn.Module,
     split: data.Split,
     workers: int = 0,
     batch_size: int = 64,
-    unreadable: dict[int, str] | None = None,
+    *,
+    image_size: int | None = None,
+    whole_image: bool = False,
     function: Callable[[Tensor], Tensor] | None = None,
+    unreadable: dict[int, str] | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Every image's features at every stage, (N, stages, D), on the CPU; or else its row of `function(images)`.
+    """Every image's features (N, D), on the CPU, from any module that takes normalised images (B, 3, H, W).
+
+    The model runs in eval mode. It sees the centre square, or else the `whole_image`, at `image_size` pixels. Our
+    models know their own size. A `function` of the images may take the place of the model's `forward`.
 
     Under torchrun the processes share the work, and each gets the whole result. A bad image is
     refused, unless the dict `unreadable` is given to collect its index and the reason.
     """
-    rank, process_count = processes.ranks()
-    device = next(model.parameters()).device
-    our_indices = np.array_split(np.arange(len(split)), process_count)[rank].tolist()
-    batches = [our_indices[start : start + batch_size] for start in range(0, len(our_indices), batch_size)]
-    split = replace(split, side=round(model.image_size / model.test_crop))  # no photo need be decoded larger
+    size: int = image_size or vars(model).get("image_size", 0)
+    share: float = 1.0 if whole_image else vars(model).get("test_crop", 1.0)
+    if not size:
+        raise data.Refusal("give image_size: the side, in pixels, of the images that this model takes")
+    split = replace(split, side=round(size / share))  # no photo need be decoded larger
     failures: dict[int, str] = {}
 
     def crop(index: int) -> np.ndarray:
         try:
-            return data.centre_crop(split.array(index), model.image_size, model.test_crop)
-        except Refusal as refusal:
+            image = split.array(index)
+        except data.Refusal as refusal:
             failures[index] = str(refusal)
-            return np.zeros((model.image_size, model.image_size, 3), np.uint8)
+            return np.zeros((size, size, 3), np.uint8)
+        return data.padded_square(image, size) if whole_image else data.centre_crop(image, size, share)
+
+    rank, process_count = harness.processes.ranks()
+    our_indices = np.array_split(np.arange(len(split)), process_count)[rank].tolist()
+    batches = [our_indices[start : start + batch_size] for start in range(0, len(our_indices), batch_size)]
+    device = next(model.parameters(), torch.empty(0)).device
 
     outputs = []
     # The workers are threads, so they start at once, and no signal can kill them.
-    with ThreadPoolExecutor(workers or 1) as pool, processes.computing_in(dtype, device):
-        for indices in readers.progress(batches, len(batches), f"embedding {len(split):,} images"):
+    with ThreadPoolExecutor(workers or 1) as pool, _in_eval_mode(model), harness.processes.computing_in(dtype, device):
+        for indices in harness.readers.progress(batches, len(batches), f"embedding {len(split):,} images"):
             crops = np.stack(list(pool.map(crop, indices)))
             images = data.normalise(data.to_float(torch.from_numpy(crops).to(device)))
-            outputs.append((function or model.stages)(images).cpu())
+            outputs.append((function or model)(images).cpu())
 
-    for its_failures in filter(None, processes.gather(failures)):
+    for its_failures in filter(None, harness.processes.gather(failures)):
         if unreadable is None:
-            raise Refusal(min(its_failures.values()))
+            raise data.Refusal(min(its_failures.values()))
         unreadable.update(its_failures)
-    return torch.cat([output for its_outputs in processes.gather(outputs) for output in its_outputs])
+    outputs_by_process = harness.processes.gather(outputs)
+    return torch.cat(list(itertools.chain(*outputs_by_process)))
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """In training mode, batch norm would let the test images affect each other, and would learn from them."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 # ---- 4. Benchmarks ---------------------------------------------------------------------------------
@@ -311,7 +316,7 @@ def embed(
 class Benchmark(NamedTuple):
     """The scores of one run."""
 
-    rows: list[results.Result]  # one for each stage, number of shots and classifier
+    rows: list[harness.results.Result]  # one for each stage, number of shots and classifier
     accuracies: Tensor  # (rows, tasks)
     features: Tensor  # (images, D): the features behind the first row
 
@@ -319,7 +324,7 @@ class Benchmark(NamedTuple):
 def benchmark(
     run: Path,
     split: data.Split,
-    protocol: benchmarks.Protocol,
+    protocol: harness.benchmarks.Protocol,
     device: torch.device,
     workers: int = 0,
     batch_size: int = 64,
@@ -327,19 +332,21 @@ def benchmark(
     """Score a run on a decoded split, by a protocol from `benchmarks.protocol_for`."""
     shots = sorted(protocol["shot"])
     queries = None if protocol["queries"] == "all" else protocol["queries"]
-    benchmarks.check_tasks(split, protocol["split"], protocol["way"], max(shots) + (queries or 1))
+    harness.benchmarks.check_tasks(split, protocol["split"], protocol["way"], max(shots) + (queries or 1))
 
     # DCAP may have a model for each number of shots. Each image goes through each model only once.
-    paths = {shot: runs.file_to_evaluate(run, shot) for shot in shots}
+    paths = {shot: harness.runs.file_to_evaluate(run, shot) for shot in shots}
     embedded = {}
     for path in dict.fromkeys(paths.values()):
-        checkpoint = checkpoints.read_checkpoint(path)
-        info = results.model_info(checkpoint, run, protocol["teacher"])
-        info["notes"] += results.split_notes(checkpoint, split, protocol["split"])
+        checkpoint = harness.checkpoints.read_checkpoint(path)
+        info = harness.results.model_info(checkpoint, run, protocol["teacher"])
+        info["notes"] += harness.results.split_notes(checkpoint, split, protocol["split"])
         stages = protocol["stage"] or [info["stage"]]
-        deepest = max(checkpoints.last_stage(checkpoint) if stage == "joined" else stage for stage in stages)
-        model = checkpoints.build_model(checkpoint, deepest, protocol["teacher"], protocol["one_view"])
-        embedded[path] = info, results.training_info(checkpoint), embed(model.to(device), split, workers, batch_size)
+        deepest = max(harness.checkpoints.last_stage(checkpoint) if stage == "joined" else stage for stage in stages)
+        model = harness.checkpoints.build_model(checkpoint, deepest, protocol["teacher"], protocol["one_view"])
+        every_stage = functools.partial(harness.methods.stage_features, model.to(device))
+        features = embed(model, split, workers, batch_size, function=every_stage)  # (N, stages, D)
+        embedded[path] = info, harness.results.training_info(checkpoint), features
 
     rows, accuracies, features_of_rows = [], [], []
     for stage, shot, classifier in itertools.product(stages, shots, protocol["classifier"]):
@@ -356,7 +363,7 @@ def benchmark(
             protocol["seed"],
         )
         accuracy, ci95 = mean_and_interval(by_task)
-        row: results.Result = {
+        row: harness.results.Result = {
             "data": protocol["data"],
             "split": protocol["split"],
             "way": protocol["way"],
@@ -366,12 +373,12 @@ def benchmark(
             "classifier": classifier,
             "seed": protocol["seed"],
             "one_view": protocol["one_view"],
-            **results.at_stage(info, stage),  # type: ignore[typeddict-item]  # with **, mypy wants optional keys too
+            **harness.results.at_stage(info, stage),  # type: ignore[typeddict-item]  # with **, mypy wants optional keys too
             "classes": len(split.classes),
             "images": len(split),
             "fingerprint": split.summary["fingerprint"],
-            "source_size": benchmarks.source_size(split.summary),
-            "source": checkpoints.source_hash(),
+            "source_size": harness.benchmarks.source_size(split.summary),
+            "source": harness.checkpoints.source_hash(),
             "training": training,
             "accuracy": accuracy,
             "ci95": ci95,
@@ -382,7 +389,7 @@ def benchmark(
     return Benchmark(rows, torch.stack(accuracies), features_of_rows[0])
 
 
-def compare(row: results.Result, ours: Tensor, theirs: Tensor, name: str) -> None:
+def compare(row: harness.results.Result, ours: Tensor, theirs: Tensor, name: str) -> None:
     """Put into `row` the mean of `ours`, and its lead over `theirs`, which is called `name`. Both are (seeds, tasks).
 
     A hard task is hard for every model, so differences on the same tasks vary far less than accuracies
@@ -398,7 +405,7 @@ def compare(row: results.Result, ours: Tensor, theirs: Tensor, name: str) -> Non
         row["against"] = name
         row["against_by_run"] = [mean_and_interval(by_task)[0] for by_task in theirs]
         row["difference"], row["paired_ci95"] = mean_and_interval(ours.mean(dim=0) - theirs.mean(dim=0))
-        over_seeds = results.interval_over_seeds(row["by_run"], row["against_by_run"])
+        over_seeds = harness.results.interval_over_seeds(row["by_run"], row["against_by_run"])
         row["difference_seeds_ci95"] = over_seeds if are_independent else None
 
 
@@ -408,31 +415,34 @@ def compare(row: results.Result, ours: Tensor, theirs: Tensor, name: str) -> Non
 class Classifier:
     """A model with the features of some labelled examples, ready to label other images.
 
+    Unlike a benchmark, it sees all of an image, and never its mirror image: either may be what tells two classes apart.
+
     classifier = Classifier.fit("runs/dinov2", "photos/known")
     classifier.predict("photos/new/1.jpg")
     """
 
     def __init__(
         self,
-        checkpoint: checkpoints.Checkpoint,
-        info: results.ModelInfo,
+        checkpoint: harness.checkpoints.Checkpoint,
+        info: harness.results.ModelInfo,
         kind: str,
+        whole_image: bool,
         device: torch.device | str,
         batch_size: int,
         workers: int,
     ) -> None:
         """Make a classifier with no examples yet. Use `fit` or `load` instead."""
-        self.model = checkpoints.build_model(checkpoint, int(info["stage"])).to(device)
+        self.model = harness.checkpoints.build_model(checkpoint, int(info["stage"])).to(device)
         self.classes: list[str] = []
         self._checkpoint, self._info, self._kind = checkpoint, info, kind
-        self._batch_size, self._workers = batch_size, workers
-        self._examples = examples.Examples()
+        self._whole_image, self._batch_size, self._workers = whole_image, batch_size, workers
+        self._examples = harness.examples.Examples()
 
     @classmethod
     def fit(
         cls,
         run: str | Path,
-        support: examples.Support,
+        support: harness.examples.Support,
         classifier: str = "centroid",
         stage: int | None = None,
         teacher: bool = False,
@@ -440,36 +450,38 @@ class Classifier:
         batch_size: int = 64,
         workers: int = 0,
         class_depth: int = 1,
-        one_view: bool = False,
     ) -> Classifier:
         """Embed the `support`: a folder of labelled images, or {label: its images}."""
-        new = examples.read_support(support, class_depth)
+        new = harness.examples.read_support(support, class_depth)
         class_sizes = Counter(example.label for example in new.values())
-        checkpoint = runs.open_run(run, shot=min(class_sizes.values(), default=1))
-        info = results.model_info(checkpoint, run, teacher)
-        info = results.at_stage(info, stage or info["stage"])
+        checkpoint = harness.runs.open_run(run, shot=min(class_sizes.values(), default=1))
+        info = harness.results.model_info(checkpoint, run, teacher)
+        info = harness.results.at_stage(info, stage or info["stage"])
+        checkpoint = harness.checkpoints.for_labelling(checkpoint, teacher)
         self = cls(
-            checkpoints.single_model(checkpoint, teacher, one_view), info, classifier, device, batch_size, workers
+            checkpoint, info, classifier, whole_image=True, device=device, batch_size=batch_size, workers=workers
         )
         return self._learn(self._examples.merged(new, self._embed))
 
-    def add(self, support: examples.Support, class_depth: int = 1) -> Classifier:
+    def add(self, support: harness.examples.Support, class_depth: int = 1) -> Classifier:
         """Learn more examples, of known classes or of new ones. The old photos are not needed. Returns itself.
 
         A photo that the classifier already has is not doubled. If it now has another label, it moves to that class.
         """
-        new = examples.read_support(support, class_depth, self.classes)
+        new = harness.examples.read_support(support, class_depth, self.classes)
         return self._learn(self._examples.merged(new, self._embed))
 
     def _embed(self, split: data.Split, unreadable: dict[int, str] | None = None) -> Tensor:
-        return embed(self.model, split, self._workers, self._batch_size, unreadable)[:, -1]
+        return embed(
+            self.model, split, self._workers, self._batch_size, whole_image=self._whole_image, unreadable=unreadable
+        )
 
-    def _learn(self, kept: examples.Examples) -> Classifier:
+    def _learn(self, kept: harness.examples.Examples) -> Classifier:
         """Fit the prototypes to the examples `kept`, which replace the earlier ones."""
         remaining = set(kept.labels)  # a class can lose its last example to another
         classes = [name for name in dict.fromkeys(self.classes + kept.labels) if name in remaining]
         if len(classes) < 2:
-            raise Refusal("the support needs two or more classes: a folder or an image for each")
+            raise data.Refusal("the support needs two or more classes: a folder or an image for each")
         numbers = {name: number for number, name in enumerate(classes)}
         self.classes, self._examples = classes, kept
         self._labels = torch.tensor([numbers[name] for name in kept.labels])
@@ -477,92 +489,115 @@ class Classifier:
         return self
 
     def predict(
-        self, images: examples.Photos, min_score: float | None = None, save_features: Path | None = None
-    ) -> list[results.Prediction]:
+        self,
+        images: harness.examples.Photos,
+        min_score: float | None = None,
+        save_features: Path | None = None,
+        top: int | None = None,
+    ) -> list[harness.results.Prediction]:
         """Label one image or many: files, folders or Pillow images. Returns a row for each.
 
-        A row has the `path`, the `label`, its `score`, and all classes' `scores`, the best first. A
-        score is the cosine to the class's prototype. Below `min_score` the label is None. An image
+        A row has the `path`, the `label`, its `score`, and the `scores` of all classes or of the `top` few, the best
+        first. A score is the cosine to the class's prototype. Below `min_score` the label is None. An image
         that cannot be read gets a `path` and an `error` instead.
         """
-        photos = examples.list_photos(images)
-        if not photos:
-            return []
-        paths = [examples.path_of(photo) for photo in photos]
-        unreadable: dict[int, str] = {}
-        features = self._embed(examples.as_split(photos), unreadable)
-        if save_features:
-            readable = [index for index in range(len(paths)) if index not in unreadable]
-            self._save_features(save_features, features[readable], [paths[index] for index in readable])
+        rows: list[harness.results.Prediction] = []
+        features_to_save = [Tensor()]
+        photos = harness.readers.progress(
+            harness.examples.find_photos(images, are_queries=True), None, "photos labelled"
+        )
+        for block in harness.examples.in_blocks(photos):
+            block_rows, features = self._predict_block(block, top)
+            rows += block_rows
+            if save_features:
+                features_to_save.append(features)
 
-        rows = self._rank(paths, *_similarities(features, self._prototypes), self._owners)
-        for row in rows:
+        labelled = [row for row in rows if "error" not in row]
+        for row in labelled:
             if min_score is not None and row["score"] < min_score:
                 row["label"] = None
-        for index, error in unreadable.items():
-            rows[index] = {"path": paths[index], "error": error}
+        if save_features:
+            self._save_features(save_features, torch.cat(features_to_save), [row["path"] for row in labelled])
         return rows
 
-    def leave_one_out(self) -> list[results.Prediction]:
+    def _predict_block(
+        self, photos: list[harness.examples.Found], top: int | None
+    ) -> tuple[list[harness.results.Prediction], Tensor]:
+        """A row for each of some photos, and the features of those that could be read."""
+        errors: dict[int, str] = {}
+        features = self._embed(harness.examples.as_split(photos), errors)
+        errors |= {index: photo.error for index, photo in enumerate(photos) if photo.error}
+
+        rows = self._rank([photo.path for photo in photos], *_similarities(features, self._prototypes), top)
+        for index, error in errors.items():
+            rows[index] = {"path": photos[index].path, "error": error}
+        return rows, features[[index for index in range(len(photos)) if index not in errors]]
+
+    def leave_one_out(self, top: int | None = None) -> list[harness.results.Prediction]:
         """Label each example by all the others. The rows are as `predict`'s, with the class that it is `filed_as`.
 
-        A class's only example has no row: without it, the class would be gone.
+        If a class has the same picture twice, both are left out together, or each would vouch for the other.
+        A class's only picture has no row: without it, the class would be gone.
         """
-        class_sizes = self._labels.bincount()
-        (tested,) = (class_sizes[self._labels] > 1).nonzero(as_tuple=True)
         # Only the linear classifier has to be fitted again for each example.
-        blocks = tested.split(1 if self._kind == "linear" else 256) if len(tested) else []
+        blocks = torch.arange(len(self._labels)).split(1 if self._kind == "linear" else 256)
         rows = []
-        for indices in readers.progress(blocks, len(blocks), "leaving each example out"):
-            paths = [self._examples.paths[index] for index in indices]
-            rows += self._rank(paths, *self._similarities_left_out(indices), self._owners)
-        for row, index in zip(rows, tested.tolist(), strict=True):
-            row["filed_as"] = self._examples.labels[index]
+        for indices in harness.readers.progress(blocks, len(blocks), "leaving each example out"):
+            is_classmate = self._labels[indices, None] == self._labels  # (n, N)
+            is_left_out = is_classmate & self._examples.same_picture(indices)
+            class_remains = (is_classmate & ~is_left_out).any(dim=1)
+            tested = indices[class_remains]
+            if len(tested):
+                paths = [self._examples.paths[index] for index in tested]
+                block_rows = self._rank(paths, *self._similarities_without(tested, is_left_out[class_remains]), top)
+                for row, index in zip(block_rows, tested.tolist(), strict=True):
+                    row["filed_as"] = self._examples.labels[index]
+                rows += block_rows
         return rows
 
-    def _similarities_left_out(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """The `_similarities` of some examples, each to the prototypes that all the other examples would give."""
+    def _similarities_without(self, indices: Tensor, is_left_out: Tensor) -> tuple[Tensor, Tensor]:
+        """The `_similarities` of n examples, each to the prototypes of all but its row of `is_left_out` (n, N)."""
         all_features, labels = self._examples.features, self._labels
         features = all_features[indices]
         if self._kind == "linear":
-            is_other = torch.arange(len(labels)) != indices.item()
-            (prototypes,), _ = fit(all_features[is_other][None], labels[is_other], "linear")
+            is_kept = ~is_left_out[0]
+            (prototypes,), _ = fit(all_features[is_kept][None], labels[is_kept], "linear")
             return _similarities(features, prototypes)
 
         products, cosines = _similarities(features, self._prototypes)
-        rows = torch.arange(len(indices))
-        if self._kind == "nearest":  # the example is a prototype itself, and that one must not count
-            products[rows, indices] = cosines[rows, indices] = -math.inf
+        if self._kind == "nearest":  # each example is a prototype itself
+            products[is_left_out] = cosines[is_left_out] = -math.inf
         else:  # only the mean of the example's own class changes
-            own_class = labels[indices]
-            is_classmate = labels == own_class[:, None]
-            is_classmate[rows, indices] = False
-            own_prototypes = F.normalize(is_classmate.float() @ all_features, dim=1)
+            rows, own_class = torch.arange(len(indices)), labels[indices]
+            is_kept_classmate = (labels == own_class[:, None]) & ~is_left_out
+            own_prototypes = F.normalize(is_kept_classmate.float() @ all_features, dim=1)
             products[rows, own_class] = (features * own_prototypes).sum(dim=1)
             cosines[rows, own_class] = F.cosine_similarity(features, own_prototypes)
         return products, cosines
 
-    def _rank(self, paths: list[str], products: Tensor, cosines: Tensor, owners: Tensor) -> list[results.Prediction]:
-        """Each image's label and scores, from its `_similarities` to the prototypes and the class that owns each."""
+    def _rank(
+        self, paths: list[str], products: Tensor, cosines: Tensor, top: int | None
+    ) -> list[harness.results.Prediction]:
+        """Each image's label and its `top` scores, from its `_similarities` to the prototypes."""
 
         def best_of_each_class(values: Tensor) -> Tensor:
             best = values.new_full((len(values), len(self.classes)), -math.inf)
-            return best.scatter_reduce_(1, owners.expand_as(values), values, "amax")
+            return best.scatter_reduce_(1, self._owners.expand_as(values), values, "amax")
 
         # Inner products decide. They rank as the cosines do, unless the linear classifier's rows differ in length.
-        rankings = best_of_each_class(products).argsort(dim=1, descending=True, stable=True).tolist()
+        rankings = best_of_each_class(products).argsort(dim=1, descending=True, stable=True)[:, :top]
+        ranked_cosines = best_of_each_class(cosines).gather(1, rankings)
         rows = []
-        for path, ranking, cosine in zip(paths, rankings, best_of_each_class(cosines).tolist(), strict=True):
-            scores = {self.classes[number]: round(cosine[number], 4) for number in ranking}
+        for path, ranking, its_cosines in zip(paths, rankings.tolist(), ranked_cosines.tolist(), strict=True):
+            scores = {self.classes[number]: round(x, 4) for number, x in zip(ranking, its_cosines, strict=True)}
             label = self.classes[ranking[0]]
-            rows.append(
-                cast(results.Prediction, dict(path=path, label=label, score=scores[label], scores=scores, **self._info))
-            )
+            row = dict(path=path, label=label, score=scores[label], scores=scores, **self._info)
+            rows.append(cast(harness.results.Prediction, row))
         return rows
 
     def _save_features(self, path: Path, query_features: Tensor, query_paths: list[str]) -> None:
         """Write the features of the examples, and after them those of some queries, which get the label -1."""
-        results.save_arrays(
+        harness.results.save_arrays(
             path,
             self._info,
             features=torch.cat([self._examples.features, query_features]),
@@ -573,17 +608,18 @@ class Classifier:
 
     def save(self, path: str | Path) -> None:
         """Write one file that needs neither the run nor the support."""
-        examples.write_classifier(
-            Path(path), examples.Saved(self._checkpoint, self._info, self._kind, self.classes, self._examples)
+        saved = harness.examples.Saved(
+            self._checkpoint, self._info, self._kind, self._whole_image, self.classes, self._examples
         )
+        harness.examples.write_classifier(Path(path), saved)
 
     @classmethod
     def load(
         cls, path: str | Path, device: torch.device | str = "cpu", batch_size: int = 64, workers: int = 0
     ) -> Classifier:
         """Read what `save` wrote. No code in the file is ever run."""
-        saved = examples.read_classifier(Path(path))
-        self = cls(saved.checkpoint, saved.info, saved.kind, device, batch_size, workers)
+        saved = harness.examples.read_classifier(Path(path))
+        self = cls(saved.checkpoint, saved.info, saved.kind, saved.whole_image, device, batch_size, workers)
         self.classes = saved.classes
         return self._learn(saved.examples)
 
@@ -593,11 +629,13 @@ def _similarities(features: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]
     products = features @ prototypes.T
     lengths = features.norm(dim=1, keepdim=True) * prototypes.norm(dim=1)
     if not lengths.isfinite().all():
-        raise Refusal("the model gives features that are not finite")
+        raise data.Refusal("the model gives features that are not finite")
     return products, products / lengths.clamp(min=1e-12)
 
 
-def predict(run: str | Path, support: str | Path, queries: examples.Photos, **options: Any) -> list[results.Prediction]:
+def predict(
+    run: str | Path, support: str | Path, queries: harness.examples.Photos, **options: Any
+) -> list[harness.results.Prediction]:
     """`Classifier.fit`, with its `options`, and `predict` in one call, for a support that is used only once."""
     classifier = Classifier.fit(run, support, **options)
     rows = classifier.predict(queries)
@@ -610,33 +648,35 @@ def predict(run: str | Path, support: str | Path, queries: examples.Photos, **op
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run `evaluate.py`."""
-    with cli.command():
-        parser = cli.evaluate_parser(__doc__, CLASSIFIERS)
+    with harness.cli.command():
+        parser = harness.cli.evaluate_parser(__doc__, CLASSIFIERS)
         args = parser.parse_args(argv)
-        args.device, args.workers = processes.start(args.device, args.workers)
-        files.check_output(args.save_features, "features")
-        files.check_output(args.save_tasks, "accuracies")
+        args.device, args.workers = harness.processes.start(args.device, args.workers)
+        harness.files.check_output(args.save_features, "features")
+        harness.files.check_output(args.save_tasks, "accuracies")
 
-        is_saved_classifier = not args.runs[0].is_dir() and "classifier_format" in files.load(args.runs[0])
+        is_saved_classifier = not args.runs[0].is_dir() and "classifier_format" in harness.files.load(args.runs[0])
         if is_saved_classifier or args.support:
-            cli.refuse_group(parser, args, cli.BENCHMARK_FLAGS, "is for benchmarks, and has no effect on labelling")
+            harness.cli.refuse_group(
+                parser, args, harness.cli.BENCHMARK_FLAGS, "is for benchmarks, and has no effect on labelling"
+            )
             if not args.query:
-                cli.refuse_group(parser, args, cli.QUERY_FLAGS, "has no effect without --query")
+                harness.cli.refuse_group(parser, args, harness.cli.QUERY_FLAGS, "has no effect without --query")
             _label_photos(_make_classifier(args, is_saved_classifier), args)
         else:
-            for group in (cli.PHOTO_FLAGS, cli.QUERY_FLAGS):
-                cli.refuse_group(parser, args, group, "is for labelling photos, which needs a --support")
+            for group in (harness.cli.PHOTO_FLAGS, harness.cli.QUERY_FLAGS):
+                harness.cli.refuse_group(parser, args, group, "is for labelling photos, which needs a --support")
             _score_runs(args)
 
 
 def _score_runs(args: argparse.Namespace) -> None:
     """Print the benchmark of one recipe's runs, and perhaps its lead over another recipe's."""
-    checkpoint = runs.open_run(args.runs[0])
-    protocol = benchmarks.protocol_for(checkpoint, cli.given_flags(args))
+    checkpoint = harness.runs.open_run(args.runs[0])
+    protocol = harness.benchmarks.protocol_for(checkpoint, harness.cli.given_flags(args))
     for seeds, shot in itertools.product((args.runs, args.against), protocol["shot"]):
         if len(seeds) > 1:
-            benchmarks.check_seeds_of_one_recipe([runs.open_run(run, shot) for run in seeds])
-    split = benchmarks.split_to_score(checkpoint, protocol["split"], args.data, args.data_dir, args.class_depth)
+            harness.benchmarks.check_seeds_of_one_recipe([harness.runs.open_run(run, shot) for run in seeds])
+    split = harness.benchmarks.split_to_score(checkpoint, protocol["split"], args.data, args.data_dir, args.class_depth)
 
     # Every run gets the same tasks. The first run's rows become the result.
     all_runs = args.runs + args.against
@@ -648,24 +688,24 @@ def _score_runs(args: argparse.Namespace) -> None:
         for index, row in enumerate(rows):
             compare(row, ours[index], theirs[index], " ".join(map(str, args.against)))
             for run, other in zip(all_runs[1:], scored[1:], strict=True):
-                results.add_caveats(row, other.rows[index], run)
+                harness.results.add_caveats(row, other.rows[index], run)
 
     if args.save_features:
         arrays = dict(features=scored[0].features, labels=split.labels, paths=split.paths, classes=split.classes)
-        results.save_arrays(args.save_features, rows[0], **arrays)
+        harness.results.save_arrays(args.save_features, rows[0], **arrays)
     if args.save_tasks:
         _save_tasks(args.save_tasks, rows, ours.mean(dim=1))
     if args.json:
         print(json.dumps(rows, indent=1))
     else:
-        results.print_accuracies(rows)
+        harness.results.print_accuracies(rows)
 
 
-def _save_tasks(path: Path, rows: list[results.Result], accuracies: Tensor) -> None:
+def _save_tasks(path: Path, rows: list[harness.results.Result], accuracies: Tensor) -> None:
     stages = [row["stage"] for row in rows]
     shots = [row["shot"] for row in rows]
     classifiers = [row["classifier"] for row in rows]
-    results.save_arrays(path, rows[0], accuracies=accuracies, stage=stages, shot=shots, classifier=classifiers)
+    harness.results.save_arrays(path, rows[0], accuracies=accuracies, stage=stages, shot=shots, classifier=classifiers)
 
 
 def _make_classifier(args: argparse.Namespace, is_saved: bool) -> Classifier:
@@ -677,60 +717,65 @@ def _make_classifier(args: argparse.Namespace, is_saved: bool) -> Classifier:
         kind = _only(args.classifier or ["centroid"], "--classifier")
         stage = _only(args.stage or [None], "--stage")
         if stage == "joined":
-            raise Refusal("--stage joined is only for benchmarks: choose one stage")
-        model = dict(stage=stage, teacher=args.teacher, one_view=args.one_view)
-        return Classifier.fit(run, args.support, kind, class_depth=class_depth, **model, **machine)
+            raise data.Refusal("--stage joined is only for benchmarks: choose one stage")
+        return Classifier.fit(run, args.support, kind, stage, args.teacher, class_depth=class_depth, **machine)
 
     if any([args.classifier, args.stage, args.teacher, args.one_view]):
-        raise Refusal(f"{run} is a saved classifier, so its --classifier, --stage, --teacher and --one-view are fixed")
+        raise data.Refusal(
+            f"{run} is a saved classifier, so its --classifier, --stage, --teacher and --one-view are fixed"
+        )
     if args.class_depth and not args.support:
-        raise Refusal("--class-depth has no effect without --support")
+        raise data.Refusal("--class-depth has no effect without --support")
     return Classifier.load(run, **machine).add(args.support or {}, class_depth)
 
 
 def _only(values: list[Any], name: str) -> Any:
     if len(values) > 1:
-        raise Refusal(f"labelling photos takes only one {name}")
+        raise data.Refusal(f"labelling photos takes only one {name}")
     return values[0]
 
 
 def _label_photos(classifier: Classifier, args: argparse.Namespace) -> None:
     """Label the queries, or save the classifier, or both. If neither is asked for, check the examples."""
     rows = []
+    top = args.top or (None if args.json else 1)
     if args.query:
-        rows = classifier.predict(args.query, args.min_score, args.save_features)
+        rows = classifier.predict(args.query, args.min_score, args.save_features, top)
         if args.support:
             classifier._examples.check_queries([row["path"] for row in rows])
     elif not args.save_classifier:
-        rows = classifier.leave_one_out()
+        rows = classifier.leave_one_out(top)
         if not rows:
-            say("note: with one example per class there is nothing to leave out; add examples, or give --query")
+            harness.say("note: with one picture per class there is nothing to leave out; add examples, or give --query")
 
     if args.save_features and not args.query:
         classifier._save_features(args.save_features, Tensor(), [])
     if args.save_classifier:
-        processes.on_rank_zero(classifier.save, args.save_classifier)
-        say(f"the classifier of {len(classifier.classes)} classes is in {args.save_classifier}")
+        harness.processes.on_rank_zero(classifier.save, args.save_classifier)
+        harness.say(f"the classifier of {len(classifier.classes)} classes is in {args.save_classifier}")
 
     _print_predictions(rows, classifier, args)
-    errors = [readers.printable(f"error: {row['error']}") for row in rows if "error" in row]
+    _exit_if_any_is_unreadable(rows)
+
+
+def _exit_if_any_is_unreadable(rows: list[harness.results.Prediction]) -> None:
+    errors = [f"error: {row['error']}" for row in rows if "error" in row]
     if errors:
-        sys.exit("\n".join(errors))
+        sys.exit("\n".join(map(harness.readers.printable, errors)))
 
 
-def _print_predictions(rows: list[results.Prediction], classifier: Classifier, args: argparse.Namespace) -> None:
-    rows = [row for row in rows if "error" not in row]
-    classes_shown = args.top or (len(classifier.classes) if args.json else 1)
-    for row in rows:
-        row["scores"] = dict(itertools.islice(row["scores"].items(), classes_shown))
+def _print_predictions(
+    rows: list[harness.results.Prediction], classifier: Classifier, args: argparse.Namespace
+) -> None:
     if args.json:
-        print(json.dumps(rows, indent=1))
+        json.dump(rows, sys.stdout, indent=1)
+        print()
         return
     if rows and args.query:
-        results.print_labels(rows)
+        harness.results.print_labels(rows)
     elif rows:
-        results.print_check(rows, classifier.classes)
-    results.print_caveats([classifier._info])
+        harness.results.print_check(rows, classifier.classes)
+    harness.results.print_caveats([classifier._info])
 
 
 if __name__ == "__main__":

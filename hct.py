@@ -28,20 +28,27 @@ them all. At test time the heads are dropped, and one transformer's [cls] token 
     >>> hct.Cascade(settings, stages=3).stages(torch.randn(4, 3, 32, 32)).shape
     torch.Size([4, 3, 48])
 
-Sections: 1. the losses (§3.2 and 3.3, Eq. 1 to 7); 2. one step of stage 1, plainly; 3. the vision
-transformer; 4. the cascade (§3.4); 5. the two stages (§3.5, Eq. 9 and 10); 6. settings; 7. what
-`train.py` asks of a method; 8. what is ours, and not the paper's.
+We depart from the paper in four places:
+
+- Eq. 5 and 7 reverse the KL divergence, and have other weights and no temperature. This follows the authors' code.
+- The pooling has the true gradient of a mean, where the paper copies a cluster's gradient to each member. With
+  ours, stage 2 gives the losses of the authors' code.
+- Eq. 8 takes attention logits, as the authors' code does, but our softmax is over a token's neighbours alone.
+- All processes share one copy of the surrogates, at a lower learning rate. In the authors' code each GPU has its own.
+
+Sections: 1. the losses (§3.2 and 3.3, Eq. 1 to 7); 2. the vision transformer; 3. the cascade (§3.4);
+4. the two stages of training (§3.5, Eq. 9 and 10); 5. the paper's settings.
 
 Shapes: B images, V views of each, N patch tokens, D features, K attributes (the paper's D').
-In names and settings, "released" means "as in the authors' public code", which differs from the paper in places.
-"Stage 1" and "stage 2" are the two phases of training. A stage of the cascade is one of its transformers.
+In names and settings, "released" means "as in the authors' public code". "Stage 1" and "stage 2" are the two
+phases of training. Only in `Cascade`'s `stages`, as in `evaluate.py --stage`, does the word mean a transformer.
 """
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
@@ -57,8 +64,10 @@ else:  # installed as a package
 
 # ---- 1. The losses ---------------------------------------------------------------------------------
 
-STUDENT_TEMPERATURE = 0.1  # DINO's
-CENTRE_MOMENTUM = 0.9  # DINO's
+# These are DINO's.
+STUDENT_TEMPERATURE = 0.1
+TEMPERATURE_WARMUP_EPOCHS = 30  # the teacher's temperature rises for this long
+CENTRE_MOMENTUM = 0.9
 
 
 def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:
@@ -70,14 +79,13 @@ def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:
 
     `student` is log P_s, (B, V, K), with the two global views first; `teacher` is P_t, (B, 2, K).
     """
-    spectral.check_shapes(BVK=student, BGK=teacher)  # each letter of a keyword names one dimension
-    _require(student.shape[1] >= teacher.shape[1] == 2, "the teacher has 2 views, and the student 2 or more")
+    spectral.check_shapes((student, "B, V, K"), (teacher, "B, 2, K"))
 
     # Each of the teacher's views is the target for every other view of the student.
     cross_entropies = []
-    for t, target in enumerate(teacher.unbind(1)):
-        for s, log_prediction in enumerate(student.unbind(1)):
-            if s != t:
+    for teachers_view, target in enumerate(teacher.unbind(1)):
+        for students_view, log_prediction in enumerate(student.unbind(1)):
+            if students_view != teachers_view:
                 cross_entropies.append(-(target * log_prediction).sum(dim=-1))  # (B,)
     return torch.stack(cross_entropies).mean()  # over the paper's M pairs, and over the images
 
@@ -94,7 +102,7 @@ def surrogate_loss(logits: Tensor, surrogates: Tensor, released: bool) -> Tensor
     logits (B, 2, K) of the global views, and each image's surrogate (B, K), both before their softmax.
     Eq. 5 gives it the head's logits. Eq. 7 gives it `patch_feature`, with other surrogates and K = D.
     """
-    spectral.check_shapes(BVK=logits, BK=surrogates)
+    spectral.check_shapes((logits, "B, V, K"), (surrogates, "B, K"))
     log_image = logits.log_softmax(dim=-1)
     log_class = surrogates.log_softmax(dim=-1)[:, None]  # one for both views
     if released:
@@ -150,82 +158,7 @@ class Head(nn.Module):
         return direction @ attributes.T
 
 
-# ---- 2. One step of stage 1, plainly ---------------------------------------------------------------
-
-
-class HeadsAndSurrogates(nn.Module):
-    """What training needs besides the transformer: the student's and teacher's heads, the centre and the surrogates."""
-
-    centre: Tensor
-
-    def __init__(self, s: FirstSettings, classes: int, first: bool = True) -> None:
-        super().__init__()
-        # A loss with weight 0 gets no parameters, because DistributedDataParallel refuses unused ones.
-        self.head = Head(s).requires_grad_(s.dino_weight > 0 or s.class_weight > 0)
-        self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
-        self.register_buffer("centre", torch.zeros(s.head_out))  # the running mean of the teacher's output
-
-        # Eq. 2. There is one surrogate for each class, Gaussian at first, and trained like any other weight. A class
-        # surrogate describes the head's output. A patch surrogate describes F_p, for the `first` transformer only.
-        self.surrogates = nn.ParameterDict()
-        if s.class_weight:
-            self.surrogates["class"] = nn.Parameter(s.surrogate_std * torch.randn(classes, s.head_out))
-        if s.patch_weight and first:
-            self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
-
-
-def stage1_step(
-    student: ViT,
-    teacher: ViT,
-    objective: HeadsAndSurrogates,
-    optimizer: torch.optim.Optimizer,
-    views: list[Tensor],
-    labels: Tensor,
-) -> Tensor:
-    """Eq. 9 and its update, for `views` of (B, 3, H, W) each, the two global ones first. Returns the loss.
-
-    This function is here to be read: `train.py` never calls it, so editing it changes no training.
-    Training runs `Objective.forward` and `Phase.update` in section 5. They compute the same, and
-    add schedules, gradient clipping, the ablations and the later transformers.
-    """
-    # The teacher describes the two global views. Centred and sharpened, that is the student's target.
-    with torch.no_grad():
-        teacher_cls = torch.stack([teacher(view).tokens[:, 0] for view in views[:2]], dim=1)
-        teacher_logits = objective.teacher_head(teacher_cls)  # (B, 2, K)
-        target = ((teacher_logits - objective.centre) / 0.04).softmax(dim=-1)
-
-    # The student describes every view by its [cls] token, and the global ones by their patches too.
-    encoded = [student(view) for view in views]
-    logits = objective.head(torch.stack([each.tokens[:, 0] for each in encoded], dim=1))  # (B, V, K)
-    patches = torch.stack([patch_feature(each) for each in encoded[:2]], dim=1)  # Eq. 6, (B, 2, D)
-
-    # Eq. 9 adds up Eq. 1, 5 and 7. The paper's α = 1 and β = 0.1 are 16 times as large in its code.
-    z = objective.surrogates
-    loss = dino_loss((logits / STUDENT_TEMPERATURE).log_softmax(dim=-1), target)
-    loss = loss + 16 * surrogate_loss(logits[:, :2], z["class"][labels], released=True)
-    loss = loss + 1.6 * surrogate_loss(patches, z["patch"][labels], released=True)
-
-    # Eq. 3 and 4. The student, its head and the surrogates all follow the gradient.
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-
-    # The teacher gets no gradient. It is an exponential moving average (EMA) of the student, with
-    # momentum 0.996. The centre is one of the teacher's mean output.
-    _ema_update(teacher, student, 0.996)
-    _ema_update(objective.teacher_head, objective.head, 0.996)
-    objective.centre.lerp_(teacher_logits.mean(dim=(0, 1)), 1 - CENTRE_MOMENTUM)
-    return loss.detach()
-
-
-def _ema_update(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
-    """teacher = momentum * teacher + (1 - momentum) * student, for all weights and running statistics."""
-    teacher_weights = [x for x in teacher.state_dict().values() if x.is_floating_point()]
-    student_weights = [x for x in student.state_dict().values() if x.is_floating_point()]
-    torch._foreach_lerp_(teacher_weights, student_weights, 1 - momentum)  # `lerp_` on each tensor of a list
-
-
-# ---- 3. The vision transformer ---------------------------------------------------------------------
+# ---- 2. The vision transformer ---------------------------------------------------------------------
 # An ordinary ViT. Its parameters have DINO's names, so published weights load as they are.
 
 
@@ -241,17 +174,23 @@ class Encoded(NamedTuple):
 
     def cls_attention(self) -> Tensor:
         """A_c of Eq. 6, (B, N): [cls]'s attention, summed over heads, and scaled to sum to 1 over the patches."""
-        with _full_precision(self.q):
-            logits = self.q[:, :, :1].float() @ self.k.float().mT / math.sqrt(self.q.shape[-1])
+        cls_query = self.q[:, :, :1].float()
+        keys = self.k.float()
+        with _full_precision(keys):
+            logits = cls_query @ keys.mT / math.sqrt(keys.shape[-1])
         attention = logits.softmax(dim=-1).sum(dim=1)  # (B, 1, 1 + N)
         to_patches = attention[:, 0, 1:]  # without [cls]'s attention to itself
         return to_patches / to_patches.sum(dim=-1, keepdim=True).clamp(min=1e-30)
 
     def patch_logits(self) -> Tensor:
         """A_p of Eq. 8 before its softmax, summed over heads: (B, N, N), in float32."""
-        # With the heads side by side again, (B, N, D), one product sums over them.
-        q = self.q[:, :, 1:].detach().float().transpose(1, 2).flatten(2)
-        k = self.k[:, :, 1:].detach().float().transpose(1, 2).flatten(2)
+
+        def heads_side_by_side(x: Tensor) -> Tensor:
+            of_patches = x[:, :, 1:].detach().float()
+            return of_patches.transpose(1, 2).flatten(2)  # (B, N, D), so that one product sums over the heads
+
+        q = heads_side_by_side(self.q)
+        k = heads_side_by_side(self.k)
         with _full_precision(q):
             return (q / math.sqrt(self.q.shape[-1])) @ k.mT
 
@@ -264,8 +203,12 @@ class Block(nn.Module):
         self.heads = heads
         self.norm1 = nn.LayerNorm(width, eps=1e-6)
         self.norm2 = nn.LayerNorm(width, eps=1e-6)
-        self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
-        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, 4 * width), "fc2": nn.Linear(4 * width, width)})
+        self.attn = nn.ModuleDict()
+        self.attn["qkv"] = nn.Linear(width, 3 * width)
+        self.attn["proj"] = nn.Linear(width, width)
+        self.mlp = nn.ModuleDict()
+        self.mlp["fc1"] = nn.Linear(width, 4 * width)
+        self.mlp["fc2"] = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor, keep: Tensor | None, cls_only: bool) -> Encoded:
         """x is (B, 1 + N, D); `keep` (2, B, 1, 1) scales the two branches, for drop path."""
@@ -278,7 +221,8 @@ class Block(nn.Module):
 
         # Tokens exchange information. The fused form saves memory, but on a CPU its bfloat16 gradient is slow.
         if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] < 128:
-            attended = (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(dim=-1) @ v
+            logits = q / math.sqrt(q.shape[-1]) @ k.mT
+            attended = logits.softmax(dim=-1) @ v
         else:
             attended = F.scaled_dot_product_attention(q, k, v)
         branch = self.attn["proj"](attended.transpose(1, 2).flatten(2))
@@ -292,22 +236,23 @@ class Block(nn.Module):
 
 
 class ViT(nn.Module):
-    """One of the three transformers. The first reads images; the later ones read pooled tokens."""
+    """One of the three transformers. The first reads images; a later one reads tokens after 1 or 2 `poolings`."""
 
-    def __init__(self, settings: FirstSettings, depth: int, stage: int = 1) -> None:
+    def __init__(self, settings: FirstSettings, depth: int, poolings: int = 0) -> None:
         super().__init__()
         width = settings.width
         self.patch = settings.patch
         self.drop_path = settings.drop_path
-        self.reads_images = stage == 1
+        self.reads_images = poolings == 0
 
         side = settings.view_size() // self.patch
         if self.reads_images:
-            self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, width, self.patch, stride=self.patch)})
+            self.patch_embed = nn.ModuleDict()
+            self.patch_embed["proj"] = nn.Conv2d(3, width, self.patch, stride=self.patch)
             self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
             positions = (settings.position_grid or side) ** 2
         else:
-            positions = math.ceil(side**2 / 2 ** (stage - 1))  # §3.5: 784, 392, 196
+            positions = math.ceil(side**2 / 2**poolings)  # §3.5: 784, 392, 196
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + positions, width))
 
         self.blocks = nn.ModuleList(Block(width, settings.heads) for _ in range(depth))
@@ -327,7 +272,9 @@ class ViT(nn.Module):
             positions = positions.unflatten(2, (math.isqrt(positions.shape[2]), -1))
             if positions.shape[2:] != grid.shape[2:]:
                 positions = F.interpolate(positions, grid.shape[2:], mode="bicubic")
-            x = torch.cat([self.cls_token.expand(len(x), -1, -1), grid.flatten(2).mT], dim=1)
+            cls_tokens = self.cls_token.expand(x.shape[0], -1, -1)
+            patch_tokens = grid.flatten(2).mT
+            x = torch.cat([cls_tokens, patch_tokens], dim=1)
         else:  # clusters lie on no grid, so their position embeddings are resized in one dimension
             positions = F.interpolate(positions, x.shape[1] - 1, mode="linear")
         cls_position = self.pos_embed[:, :1]
@@ -343,7 +290,9 @@ class ViT(nn.Module):
             probability = self.drop_path * index / max(last, 1)
             keep = None
             if self.training and probability > 0:
-                keep = x.new_empty(2, len(x), 1, 1).bernoulli_(1 - probability) / (1 - probability)
+                survival = 1 - probability
+                survives = x.new_empty(2, len(x), 1, 1).bernoulli_(survival)
+                keep = survives / survival
             x, q, k = block(x, keep, cls_only and index == last)
         return Encoded(self.norm(x), q, k)
 
@@ -357,29 +306,33 @@ def initialise(module: nn.Module, std: float = 0.02) -> None:
                 nn.init.zeros_(layer.bias)
 
 
-# ---- 4. The cascade --------------------------------------------------------------------------------
+# ---- 3. The cascade --------------------------------------------------------------------------------
 
 
 class Flow(NamedTuple):
     """What one transformer hands to the next."""
 
     x: Tensor  # images at first; then [cls] and the pooled tokens, (B, 1 + N, D)
-    grid: tuple[int, int] = (0, 0)  # the tokens' grid, while they lie on one
+    grid: tuple[int, int] = (0, 0)  # the tokens' rows and columns, while they lie on a grid
     adjacency: Tensor | None = None  # H of Eq. 8, once they do not
     labels: Tensor | None = None  # the cluster that each former token joined
 
 
 class Cascade(nn.Module):
-    """Figure 1: one to three transformers, with a pooling that halves the tokens between them."""
+    """Figure 1: one to three transformers, its `stages`, with a pooling that halves the tokens between them."""
 
     def __init__(self, settings: Settings, stages: int = 3) -> None:
         super().__init__()
         self.settings = settings
         self.image_size = settings.view_size()
         self.test_crop = settings.test_crop
-        depths = [settings.depth, settings.stage2_depth, settings.stage2_depth]
         # The paper calls each transformer a "set" of blocks.
-        self.sets = nn.ModuleList(_make_vit(settings, depths[i], i + 1) for i in range(stages))
+        self.sets = nn.ModuleList(self.make_transformer(index) for index in range(stages))
+
+    def make_transformer(self, index: int) -> ViT:
+        """Transformer 0, 1 or 2, with random weights."""
+        depth = self.settings.depth if index == 0 else self.settings.stage2_depth
+        return ViT(self.settings, depth, poolings=index)
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised images (B, 3, H, W) to the last transformer's [cls] token, (B, D)."""
@@ -387,35 +340,31 @@ class Cascade(nn.Module):
 
     def stages(self, images: Tensor) -> Tensor:
         """Normalised images (B, 3, H, W) to every transformer's [cls] token, (B, stages, D)."""
-        spectral.check_shapes(BCHW=images)
-        outputs, _ = self.run(Flow(images), 0, len(self.sets))
-        return torch.stack([encoded.tokens[:, 0] for encoded in outputs], dim=1)
+        spectral.check_shapes((images, "B, 3, H, W"))
+        cls_tokens, _ = self.run(self.enter(images), range(len(self.sets)))
+        return cls_tokens
 
-    def keep_stages(self, count: int) -> None:
-        """Drop all transformers after the first `count`."""
-        del self.sets[count:]
+    def enter(self, images: Tensor) -> Flow:
+        """The first transformer's input: images (B, 3, H, W), and their grid of patches."""
+        height, width = images.shape[2:]
+        return Flow(images, grid=(height // self.settings.patch, width // self.settings.patch))
 
-    def run(self, flow: Flow, start: int, stop: int, patches: bool = False) -> tuple[list[Encoded], Flow]:
-        """Pass `flow` through transformers `start` to `stop` - 1: their outputs, and the next one's input.
-
-        The cascade's last transformer computes its patch tokens only if `patches` asks for them.
-        """
-        outputs = []
-        for index in range(start, stop):
+    def run(self, flow: Flow, indices: range) -> tuple[Tensor, Flow]:
+        """Pass `flow` through some transformers: their [cls] tokens (B, transformers, D), and the next one's input."""
+        cls_tokens = []
+        for index in indices:
             is_last = index == len(self.sets) - 1
-            encoded = self.sets[index](flow.x, cls_only=is_last and not patches)
-            outputs.append(encoded)
+            encoded = self.sets[index](flow.x, cls_only=is_last)
+            cls_tokens.append(encoded.tokens[:, 0])
             if not is_last:
                 flow = self.pool(encoded, flow)
-        return outputs, flow
+        return torch.stack(cls_tokens, dim=1), flow
 
     def pool(self, encoded: Encoded, flow: Flow) -> Flow:
         """§3.4: halve the patch tokens (rounding up). The [cls] token passes through (§4.2)."""
         s = self.settings
         cls, patches = encoded.tokens[:, :1], encoded.tokens[:, 1:]
         height, width = flow.grid
-        if flow.x.ndim == 4:  # the transformer's input was images
-            height, width = flow.x.shape[2] // s.patch, flow.x.shape[3] // s.patch
 
         if s.pooling == "grid":
             patches, labels, grid = spectral.grid_pool(patches, height, width)
@@ -446,93 +395,17 @@ class Cascade(nn.Module):
         # k-means++ is random, and a test image's feature must not depend on its place in a batch.
         # So pool the images one by one, each with the same random numbers.
         results = []
-        for image in zip(patches[:, None], logits[:, None], adjacency.expand_as(logits), strict=True):
+        adjacency = adjacency.expand_as(logits)
+        for image in zip(patches[:, None], logits[:, None], adjacency, strict=True):
             generator = torch.Generator(patches.device).manual_seed(0)
             results.append(spectral.spectral_pool(*image, **options, generator=generator))
         pooled, labels, joined = zip(*results, strict=True)
         return torch.cat(pooled), torch.cat(labels), torch.cat(joined)
 
 
-# ---- 5. The two stages -----------------------------------------------------------------------------
-
-
-class Objective(HeadsAndSurrogates):
-    """The loss that trains one transformer. To change what is trained, edit `forward`."""
-
-    def __init__(self, s: FirstSettings, classes: int, first: bool) -> None:
-        super().__init__(s, classes, first)
-        self.settings, self.first = s, first
-        self.teacher_outputs: list[Tensor] = []  # since the last update, for the centre
-        self.classifier = nn.Linear(s.width, classes) if s.ce_weight else None  # Table 6's baseline
-
-    def forward(
-        self, student: Tensor, teacher: Tensor | None, patches: Tensor | None, labels: Tensor, epoch: float
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Eq. 9 for the first transformer, or a later one's part of Eq. 10; and the terms to log.
-
-        `student` (B, V, D) and `teacher` (B, 2, D) are [cls] tokens; `patches` is F_p, (B, 2, D).
-        """
-        s = self.settings
-        released = s.surrogate_loss == "released"
-        logits = self.head(student)  # (B, V, K)
-        losses = {}  # each is (weight, term). Whatever is put here is trained, and logged
-        diagnostics = {}  # these are only logged
-
-        # The paper prints α = 1 and β = 0.1. Its code scales both, so stage 1 really uses 16 and 1.6.
-        # In stage 2 it sums the class loss over the 30 images on one GPU, where we take the mean.
-        alpha, beta = s.class_weight, s.patch_weight
-        if released:
-            alpha *= 16 if self.first else 30
-            beta *= 16 if epoch < 250 else 0  # the authors' code also ends the patch loss here
-
-        # Eq. 1. Student and teacher could agree trivially, on one output for all images. DINO prevents
-        # that collapse in two ways. Subtracting the centre keeps any one attribute from always winning.
-        # A temperature below the student's keeps the outputs from becoming uniform.
-        if teacher is not None:
-            teacher_logits = self.teacher_head(teacher)
-            if self.training:
-                self.teacher_outputs.append(teacher_logits)
-            initial, final = s.teacher_temperature  # a low one keeps the first epochs stable
-            temperature = initial + (final - initial) * min(epoch / 30, 1)
-            target = ((teacher_logits - self.centre) / temperature).softmax(dim=-1)
-            prediction = (logits / STUDENT_TEMPERATURE).log_softmax(dim=-1)
-            losses["dino"] = s.dino_weight, dino_loss(prediction, target)
-            diagnostics["teacher_entropy"] = entropy(target)
-            # The mutual information between an image and its output. It is 0 if the teacher has collapsed.
-            diagnostics["teacher_information"] = entropy(target.mean(dim=(0, 1))) - diagnostics["teacher_entropy"]
-
-        # Eq. 5, on the global views alone: a local one may miss the object that the label names.
-        if "class" in self.surrogates:
-            z = self.surrogates["class"]
-            attributes = logits[:, :2] / (s.surrogate_temperature if released else STUDENT_TEMPERATURE)
-            of_each_image = F.embedding(labels, z)  # z[labels], (B, K)
-            losses["class"] = alpha, surrogate_loss(attributes, of_each_image, released)
-            # This loss is also 0 if all classes share one surrogate, so watch how far apart they are.
-            diagnostics["class_spread"] = z.std(dim=0).mean() / s.surrogate_std
-
-        # Eq. 7. The same for the patch tokens, which have no head: the softmax is over their D features.
-        if patches is not None:
-            z = self.surrogates["patch"]
-            losses["patch"] = beta, surrogate_loss(patches, F.embedding(labels, z), released)
-            diagnostics["patch_spread"] = z.std(dim=0).mean()
-
-        if self.classifier is not None:
-            scores = self.classifier(student[:, :2]).flatten(0, 1)
-            losses["ce"] = s.ce_weight, F.cross_entropy(scores, labels.repeat_interleave(2))
-
-        loss = torch.stack([weight * term for weight, term in losses.values()]).sum()
-        return loss, {name: term for name, (_, term) in losses.items()} | diagnostics
-
-    def move_centre(self) -> None:
-        """Move the centre towards the teacher's mean output over all of a step's images."""
-        if not self.teacher_outputs:
-            return
-        mean = torch.cat(self.teacher_outputs).mean(dim=(0, 1))
-        if dist.is_available() and dist.is_initialized():  # each process saw a part of the batch
-            dist.all_reduce(mean)
-            mean /= dist.get_world_size()
-        self.centre.lerp_(mean, 1 - CENTRE_MOMENTUM)
-        self.teacher_outputs.clear()
+# ---- 4. The two stages of training -----------------------------------------------------------------
+# A training step is `loss, terms = phase(...)`, then `loss.backward()`, then `phase.update(...)`. For stage 1,
+# read `Phase.stage1_loss`, which encodes the views; `Objective.forward`, which scores them; and `Phase.update`.
 
 
 class Phase(nn.Module):
@@ -542,92 +415,133 @@ class Phase(nn.Module):
     the training set; `start` holds the weights of an earlier phase's `Cascade`.
     """
 
+    model_class = Cascade  # a subclass of this phase may train another
+
     def __init__(
         self, name: str, settings: Settings, classes: int, images: int, start: dict[str, Tensor] | None = None
     ) -> None:
         super().__init__()
         s = self.settings = settings
-        self.frozen = int(name[-1]) - 1  # how many transformers are already trained
+        self.name = name
+        self.trained = trained_transformers(name, s)  # their indices; all before them are frozen
+        self.frozen = range(self.trained.start)
 
-        self.student = make_model(name, s)
         # What `start` lacks stays random, and its transformers beyond this phase's are left out.
-        surplus = tuple(f"sets.{index}." for index in range(len(self.student.sets), 3))
-        usable = {key: weight for key, weight in (start or {}).items() if not key.startswith(surplus)}
-        self.student.load_state_dict(self.student.state_dict() | usable)
-        frozen = self.student.sets[: self.frozen].requires_grad_(False)
+        self.student = self.model_class(s, stages=self.trained.stop)
+        surplus = tuple(f"sets.{index}." for index in range(self.trained.stop, 3))
+        weights = self.student.state_dict()
+        for key, weight in (start or {}).items():
+            if not key.startswith(surplus):
+                weights[key] = weight
+        self.student.load_state_dict(weights)
 
-        # The teacher starts as a copy of the student. `memo` makes it share the frozen transformers.
-        self.teacher = copy.deepcopy(self.student, memo={id(vit): vit for vit in frozen})
+        # The teacher starts as a copy of the student. The two share any frozen transformers.
+        self.teacher = copy.deepcopy(self.student)
+        for index in self.frozen:
+            self.teacher.sets[index] = self.student.sets[index]
         self.teacher.requires_grad_(False)
 
-        trained = range(self.frozen, len(self.student.sets))
-        objectives = [Objective(s, classes, first=index == 0) for index in trained]
+        # Each transformer in training has heads and surrogates of its own.
+        objectives = [Objective(s, classes, first=index == 0) for index in self.trained]
         self.objectives = cast(list[Objective], nn.ModuleList(objectives))
 
-        if self.frozen:  # stage 2 runs only the start of a longer schedule
-            epochs, schedule, warmup = s.stage2_epochs, s.stage2_schedule, s.stage2_warmup_epochs
-            batch_size, self.lr = s.stage2_batch_size, s.stage2_lr
-        else:
-            epochs, schedule, warmup = s.epochs, 0, s.warmup_epochs
-            batch_size, self.lr = s.batch_size, s.lr
+        if name == "stage1":
+            epochs = planned_epochs = s.epochs
+            warmup_epochs = s.warmup_epochs
+            batch_size = s.batch_size
+            self.lr = s.lr
+        else:  # stage 2 runs only the start of a longer schedule
+            epochs, planned_epochs = s.stage2_epochs, s.stage2_schedule
+            warmup_epochs = s.stage2_warmup_epochs
+            batch_size = s.stage2_batch_size
+            self.lr = s.stage2_lr
         self.epoch_steps = max(images // batch_size, 1)
         self.steps = math.ceil(epochs * self.epoch_steps)
-        self.schedule_steps = max(self.steps, schedule * self.epoch_steps)
-        self.warmup_steps = min(warmup * self.epoch_steps, self.schedule_steps / 2)
+        self.schedule_steps = max(self.steps, planned_epochs * self.epoch_steps)
+        self.warmup_steps = min(warmup_epochs * self.epoch_steps, self.schedule_steps / 2)
         self.train()
 
     def forward(self, views: list[Tensor], labels: Tensor, step: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """Eq. 9 or 10, and its terms, from global views (B, 2, 3, H, W), local ones if any, and labels (B,)."""
+        """The loss and its terms, from a list of global views (B, 2, 3, H, W) and any local ones, and labels (B,)."""
+        if isinstance(views, Tensor):
+            raise spectral.Refusal(f"expected a list of tensors (B, V, 3, H, W), but got a tensor {tuple(views.shape)}")
+        spectral.check_shapes((views[0], "B, 2, 3, H, W"), (labels, "B"))
+        for local_views in views[1:]:
+            spectral.check_shapes((local_views, "B, V, 3, H, W"), (labels, "B"))
+
+        batches = [view.flatten(0, 1) for view in views]  # one for each size of view, (B × views, 3, H, W)
+        stage_loss = self.stage1_loss if self.name == "stage1" else self.stage2_loss
+        return stage_loss(batches, labels, epoch=step / self.epoch_steps)
+
+    def stage1_loss(self, batches: list[Tensor], labels: Tensor, epoch: float) -> tuple[Tensor, dict[str, Tensor]]:
+        """Eq. 9 and its terms. `batches` holds the global views (B × 2, 3, H, W), and then any local ones."""
         s = self.settings
-        _require(views[0].shape[1] == 2, "the first tensor holds each image's two global views")
-        batch = len(labels)
-        epoch = step / self.epoch_steps
-        start, stop = self.frozen, len(self.student.sets)  # the transformers in training
-        with_patches = s.patch_weight > 0 and not self.frozen  # Eq. 10 has no patch loss
+        student = self.student.sets[0]
+        teacher = self.teacher.sets[0]
+        objective = self.objectives[0]
+        global_views, *local_views = batches
 
-        # The frozen transformers and their pooling run once, for student and teacher alike. In
-        # stage 1 there are none, so the flows are the images themselves.
-        flows = []
-        for view in views:
-            spectral.check_shapes(BVCHW=view, B=labels)
-            images = Flow(view.flatten(0, 1))  # (B × views, 3, H, W)
-            with torch.no_grad():
-                _, flow = self.student.run(images, 0, start)
-            flows.append(flow)
-        global_views, *local_views = flows
-
-        # The teacher sees the global views, and gets no gradient. Each run gives a list, with an
-        # output for each transformer in training.
-        teacher = None
+        # The teacher describes the two global views by their [cls] tokens. It gets no gradient.
+        teacher_cls = None
         if s.dino_weight:
             with torch.no_grad():
-                teacher, _ = self.teacher.run(global_views, start, stop)
+                teacher_tokens = teacher(global_views, cls_only=True).tokens
+            teacher_cls = _by_image(teacher_tokens[:, 0], labels)  # (B, 2, D)
 
-        # The student sees every view. The two sizes cannot share a batch.
-        student_global, _ = self.student.run(global_views, start, stop, with_patches)
-        student_local = [self.student.run(flow, start, stop)[0] for flow in local_views]
+        # The student describes every view by its [cls] token. Views of two sizes cannot share a batch.
+        encoded_global = student(global_views, cls_only=not s.patch_weight)
+        encoded_local = [student(views, cls_only=True) for views in local_views]
+        cls_by_size = []
+        for encoded in (encoded_global, *encoded_local):
+            cls_by_size.append(_by_image(encoded.tokens[:, 0], labels))
+        student_cls = torch.cat(cls_by_size, dim=1)  # (B, V, D)
 
+        # Eq. 6. It describes the global views by their patches too.
         patches = None
-        if with_patches:
-            patches = patch_feature(student_global[0]).unflatten(0, (batch, 2))  # Eq. 6
+        if s.patch_weight:
+            patches = _by_image(patch_feature(encoded_global), labels)  # (B, 2, D)
 
-        def cls_tokens(encoded: Encoded) -> Tensor:
-            return encoded.tokens[:, 0].float().unflatten(0, (batch, -1))  # (B, views, D)
+        # Eq. 9 adds up Eq. 1, 5 and 7. In the log, a term ends in its transformer's number.
+        with _full_precision(labels):
+            loss, terms = objective(student_cls, teacher_cls, patches, labels, epoch)
+        return loss, {f"{name}1": term for name, term in terms.items()}
 
-        # Each transformer has heads and surrogates of its own, and their losses add up.
-        losses = []
-        log = {}
-        for i, objective in enumerate(self.objectives):
-            student_cls = torch.cat([cls_tokens(run[i]) for run in (student_global, *student_local)], dim=1)
-            teacher_cls = cls_tokens(teacher[i]) if teacher else None
+    def stage2_loss(self, batches: list[Tensor], labels: Tensor, epoch: float) -> tuple[Tensor, dict[str, Tensor]]:
+        """Eq. 10 and its terms: stage 1's loss without the patches, for each of the later transformers."""
+        # The frozen transformers and their pooling run once, for student and teacher alike.
+        flows = []
+        for views in batches:
+            with torch.no_grad():
+                _, flow = self.student.run(self.student.enter(views), self.frozen)
+            flows.append(flow)
+
+        # The teacher goes on with the global views.
+        teacher_cls = None
+        if self.settings.dino_weight:
+            with torch.no_grad():
+                cls_tokens, _ = self.teacher.run(flows[0], self.trained)
+            teacher_cls = _by_image(cls_tokens, labels)  # (B, 2, transformers, D)
+
+        # The student goes on with all views.
+        cls_by_size = []
+        for flow in flows:
+            cls_tokens, _ = self.student.run(flow, self.trained)
+            cls_by_size.append(_by_image(cls_tokens, labels))
+        student_cls = torch.cat(cls_by_size, dim=1)  # (B, V, transformers, D)
+
+        # The transformers' losses add up.
+        losses, log = [], {}
+        for place, objective in enumerate(self.objectives):
+            its_teacher_cls = None if teacher_cls is None else teacher_cls[:, :, place]
             with _full_precision(labels):
-                loss, terms = objective(student_cls, teacher_cls, patches, labels, epoch)
+                loss, terms = objective(student_cls[:, :, place], its_teacher_cls, None, labels, epoch)
             losses.append(loss)
-            log.update({f"{name}{start + i + 1}": term.detach() for name, term in terms.items()})
+            number = self.trained[place] + 1
+            log.update({f"{name}{number}": term for name, term in terms.items()})
         return torch.stack(losses).sum(), log
 
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        """Eq. 3 and 4 by AdamW. `update` gives each of the three groups its learning rate and weight decay."""
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The weights that are trained, in three groups. `update` gives each its learning rate and weight decay."""
         weights, biases, surrogates = [], [], []
         for name, parameter in self.named_parameters():
             if not parameter.requires_grad:
@@ -638,7 +552,11 @@ class Phase(nn.Module):
                 biases.append(parameter)
             else:
                 weights.append(parameter)
-        return _make_adamw([{"params": weights}, {"params": biases}, {"params": surrogates}], self.student)
+        return [{"params": weights}, {"params": biases}, {"params": surrogates}]
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        """AdamW, for Eq. 3 and 4."""
+        return torch.optim.AdamW(self.parameter_groups(), fused=True)
 
     @torch.no_grad()
     def update(
@@ -674,13 +592,13 @@ class Phase(nn.Module):
         shrink = (3 / (norms + 1e-6)).clamp(max=1)
         torch._foreach_mul_(gradients, shrink.unbind())
 
-        # 4. Eq. 3 and 4.
+        # 4. Eq. 3 and 4. The student, its head and the surrogates all follow the gradient.
         (take_step or optimizer.step)()
 
-        # 5. The teacher's moving average, whose momentum rises to 1 (§3.2).
+        # 5. The teacher is an exponential moving average (EMA) of the student, with a momentum that rises to 1 (§3.2).
         momentum = cosine(s.teacher_momentum, 1, progress)
-        _ema_update(self.teacher.sets[self.frozen :], self.student.sets[self.frozen :], momentum)
-        for objective in self.objectives:
+        for index, objective in zip(self.trained, self.objectives, strict=True):
+            _ema_update(self.teacher.sets[index], self.student.sets[index], momentum)
             _ema_update(objective.teacher_head, objective.head, momentum)
             objective.move_centre()
 
@@ -705,12 +623,173 @@ class Phase(nn.Module):
                 module.compile(*args, **kwargs)
 
 
+class Objective(nn.Module):
+    """One transformer's loss, with its heads and surrogates. To change what is trained, edit `forward`."""
+
+    centre: Tensor
+
+    def __init__(self, s: FirstSettings, classes: int, first: bool) -> None:
+        super().__init__()
+        self.settings = s
+        # A loss with weight 0 gets no parameters, because DistributedDataParallel refuses unused ones.
+        self.head = Head(s).requires_grad_(s.dino_weight > 0 or s.class_weight > 0)
+        self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
+        self.register_buffer("centre", torch.zeros(s.head_out))  # the running mean of the teacher's output
+        self.teacher_outputs: list[Tensor] = []  # since the last update, for the centre
+
+        # Eq. 2. There is one surrogate for each class, Gaussian at first, and trained like any other weight. A class
+        # surrogate describes the head's output. A patch surrogate describes F_p, for the `first` transformer only.
+        self.surrogates = nn.ParameterDict()
+        if s.class_weight:
+            self.surrogates["class"] = nn.Parameter(s.surrogate_std * torch.randn(classes, s.head_out))
+        if s.patch_weight and first:
+            self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
+        self.classifier = nn.Linear(s.width, classes) if s.ce_weight else None  # Table 6's baseline
+
+        # As the paper prints them, Eq. 5 and 7 have the weights α and β, and the head has DINO's temperature.
+        self.alpha, self.beta = s.class_weight, s.patch_weight
+        self.class_temperature = STUDENT_TEMPERATURE
+        self.patch_epochs = math.inf
+        self.released = s.surrogate_loss == "released"
+        if self.released:
+            # The authors' code multiplies both weights by 16 in stage 1. In stage 2 it sums Eq. 5 over the 30
+            # images on one GPU, where we take the mean. It also has no temperature, and ends Eq. 7 early.
+            self.alpha *= 16 if first else 30
+            self.beta *= 16
+            self.class_temperature = s.surrogate_temperature
+            self.patch_epochs = 250
+
+    def forward(
+        self, student: Tensor, teacher: Tensor | None, patches: Tensor | None, labels: Tensor, epoch: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Eq. 9 for the first transformer, or a later one's part of Eq. 10; and the terms to log.
+
+        `student` (B, V, D) and `teacher` (B, 2, D) are [cls] tokens; `patches` is F_p, (B, 2, D).
+        """
+        s = self.settings
+        logits = self.head(student)  # (B, V, K)
+        losses = {}  # each is (weight, term). Whatever is put here is trained, and logged
+        diagnostics = {}  # these are only logged
+
+        # Eq. 1. From every view, the student predicts what the teacher says.
+        if teacher is not None:
+            target = self.teachers_target(teacher, epoch)  # (B, 2, K)
+            prediction = (logits / STUDENT_TEMPERATURE).log_softmax(dim=-1)
+            losses["dino"] = s.dino_weight, dino_loss(prediction, target)
+            diagnostics["teacher_entropy"] = entropy(target)
+            # The mutual information between an image and its output. It is 0 if the teacher has collapsed.
+            diagnostics["teacher_information"] = entropy(target.mean(dim=(0, 1))) - diagnostics["teacher_entropy"]
+
+        # Eq. 5, on the global views alone: a local one may miss the object that the label names.
+        if "class" in self.surrogates:
+            z = self.surrogates["class"]
+            attributes = logits[:, :2] / self.class_temperature
+            of_each_image = F.embedding(labels, z)  # z[labels], (B, K)
+            losses["class"] = self.alpha, surrogate_loss(attributes, of_each_image, self.released)
+            # This loss is also 0 if all classes share one surrogate, so watch how far apart they are.
+            diagnostics["class_spread"] = z.std(dim=0).mean() / s.surrogate_std
+
+        # Eq. 7. The same for the patch tokens, which have no head: the softmax is over their D features.
+        if patches is not None:
+            z = self.surrogates["patch"]
+            beta = self.beta if epoch < self.patch_epochs else 0
+            losses["patch"] = beta, surrogate_loss(patches, F.embedding(labels, z), self.released)
+            diagnostics["patch_spread"] = z.std(dim=0).mean()
+
+        # Table 6's baseline, which is off by default: plain cross-entropy on the global views.
+        if self.classifier is not None:
+            scores = self.classifier(student[:, :2]).flatten(0, 1)
+            losses["ce"] = s.ce_weight, F.cross_entropy(scores, labels.repeat_interleave(2))
+
+        loss = torch.stack([weight * term for weight, term in losses.values()]).sum()
+        terms = {name: term for name, (_, term) in losses.items()} | diagnostics
+        return loss, {name: term.detach() for name, term in terms.items()}
+
+    def teachers_target(self, teacher: Tensor, epoch: float) -> Tensor:
+        """P_t of Eq. 1, (B, 2, K), from the teacher's [cls] tokens (B, 2, D).
+
+        Student and teacher could agree trivially, on one output for all images. DINO prevents that collapse
+        in two ways. Subtracting the centre keeps any one attribute from always winning. A temperature below
+        the student's keeps the outputs from becoming uniform.
+        """
+        logits = self.teacher_head(teacher)
+        if self.training:
+            self.teacher_outputs.append(logits)
+        initial, final = self.settings.teacher_temperature  # a low one keeps the first epochs stable
+        temperature = initial + (final - initial) * min(epoch / TEMPERATURE_WARMUP_EPOCHS, 1)
+        return ((logits - self.centre) / temperature).softmax(dim=-1)
+
+    def move_centre(self) -> None:
+        """Move the centre towards the teacher's mean output over all of a step's images."""
+        if not self.teacher_outputs:
+            return
+        mean = torch.cat(self.teacher_outputs).mean(dim=(0, 1))
+        if dist.is_available() and dist.is_initialized():  # each process saw a part of the batch
+            dist.all_reduce(mean)
+            mean /= dist.get_world_size()
+        self.centre.lerp_(mean, 1 - CENTRE_MOMENTUM)
+        self.teacher_outputs.clear()
+
+
+def trained_transformers(name: str, settings: Settings) -> range:
+    """The indices of the transformers that the phase `name` trains."""
+    in_stage2 = range(1, 2) if settings.one_by_one else range(1, 3)
+    by_name = {"stage1": range(0, 1), "stage2": in_stage2, "stage3": range(2, 3)}
+    _require(name in by_name, f"the phase must be stage1, stage2 or stage3, and not {name}")
+    return by_name[name]
+
+
+def _by_image(rows: Tensor, labels: Tensor) -> Tensor:
+    """Group a row for each view by image, in float32: (B × views, ...) to (B, views, ...), for labels (B,)."""
+    return rows.float().unflatten(0, (len(labels), -1))
+
+
+def _ema_update(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
+    """teacher = momentum * teacher + (1 - momentum) * student, for all weights and running statistics."""
+    teacher_weights = [x for x in teacher.state_dict().values() if x.is_floating_point()]
+    student_weights = [x for x in student.state_dict().values() if x.is_floating_point()]
+    torch._foreach_lerp_(teacher_weights, student_weights, 1 - momentum)  # `lerp_` on each tensor of a list
+
+
 def cosine(start: float, end: float, progress: float) -> float:
-    """A cosine schedule from `start` to `end`, as `progress` goes from 0 to 1."""
-    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+    """A cosine schedule from `start` to `end`, as `progress` goes from 0 to 1. After that it stays at `end`."""
+    angle = math.pi * min(progress, 1)
+    return end + (start - end) * (1 + math.cos(angle)) / 2
 
 
-# ---- 6. Settings -----------------------------------------------------------------------------------
+def multi_crop(s: FirstSettings) -> list[dict[str, Any]]:
+    """§4.2's views, which are DINO's: the arguments of a `data.View` for the global ones, and for the local ones."""
+    strength = s.colour
+    scale = s.image_size / 224  # DINO's blur is in pixels of a 224 px view
+    common = dict(jitter=0.8 * strength, grey=0.2 * strength, sigma=(0.1 * scale, 2 * scale))
+
+    # The first global view is always blurred. The second seldom is, and it alone may be solarised.
+    global_views = dict(
+        common,
+        size=s.view_size(),
+        count=2,
+        area=s.global_area,
+        blur=(strength, 0.1 * strength),
+        solarise=(0, 0.2 * strength),
+    )
+    local_views = dict(
+        common,
+        size=s.view_size(s.local_scale),
+        count=s.local_views,
+        area=s.local_area,
+        blur=(0.5 * strength,),
+    )
+    if s.local_views and s.dino_weight:  # only Eq. 1 reads the local views
+        return [global_views, local_views]
+    return [global_views]
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise spectral.Refusal(message)
+
+
+# ---- 5. The paper's settings-----------------------------------------------------------------------
 # The defaults are the paper's. Each setting is a flag of `train.py hct`. The parentheses in its help say
 # where its default comes from. `FirstSettings` are those that shape stage 1; `Settings` adds the rest.
 
@@ -811,22 +890,6 @@ class FirstSettings:
     batch_size: int = _setting(128, "images per step in stage 1, over all processes (authors' code)")
     lr: float = _setting(2e-3, "peak learning rate in stage 1 (authors' code)")
 
-    # These are our own additions (section 8), and are off by default.
-    position_start: Literal["noise", "waves"] = _setting(
-        "noise", "initial position embeddings: random noise, or sine-cosine waves (our addition)"
-    )
-    stem: int = _setting(
-        0, "embed the patches with this many 3×3 convolutions; 0 means ViT's linear embedding (our addition)"
-    )
-    muon: float = _setting(
-        0.0,
-        "train the first transformer's matrices with the Muon optimiser, at this multiple of --lr; 0 turns this off"
-        " (our addition)",
-    )
-    mirror_pooling: bool = _setting(
-        False, "in evaluation, average the features of an image and of its mirror image (our addition)"
-    )
-
     def view_size(self, scale: float = 1.0) -> int:
         """The side of a view in pixels: `scale` times the image size, to the nearest whole patch."""
         return round(self.image_size * scale / self.patch) * self.patch
@@ -848,15 +911,10 @@ class Settings(FirstSettings):
     )
     seeding: Literal["farthest", "kmeans++"] = _setting(
         "farthest",
-        "how spectral pooling's k-means picks each initial centre: the farthest point (authors' code), or at random"
-        " by k-means++ (Algorithm 1)",
+        "how spectral pooling's k-means picks each initial centre: the farthest point, or at random by textbook "
+        "k-means++ (the authors' code takes the farthest point, and calls that k-means++)",
     )
     one_by_one: bool = _setting(False, "train the second transformer, and only then the third (Table 10)")
-    stage2_start: Literal["model", "teacher"] = _setting(
-        "model",
-        "which network from stage 1 becomes stage 2's frozen first transformer. model: the student, as in the "
-        "authors' code. teacher: the teacher, unless the student has the higher validation accuracy",
-    )
     stage2_depth: int = _setting(12, "number of blocks in the second and in the third transformer (Table 4: ViT-S)")
     stage2_epochs: float = _setting(2, "number of epochs in stage 2 (Table 5)")
     stage2_schedule: float = _setting(
@@ -892,264 +950,3 @@ class Settings(FirstSettings):
             "one of --dino-weight, --class-weight and --ce-weight must be above 0",
         )
         _require(self.pooling != "released" or self.solver == "eigh", "--pooling released needs --solver eigh")
-        _require(
-            not self.stem or 2**self.stem % self.patch == 0, "with --stem N, --patch must be a power of 2, up to 2^N"
-        )
-
-
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise spectral.Refusal(message)
-
-
-# ---- 7. What `train.py` asks of a method -----------------------------------------------------------
-# None of these names is needed to use the classes above. `harness/methods.py` describes them
-# all. Two more, `make_model` and `PRESETS`, are in section 8.
-
-PHASES = ("stage1", "stage2")  # what --phase calls the first and the second
-TEST_TASKS = 10_000  # §4.2
-TEST_ALL_QUERIES = True  # §4.2: every other image of a class is a query
-CLASS_WEIGHTS = ()  # only the surrogates depend on the classes, and they are not part of the exported model
-
-
-def phase_names(settings: Settings, shots: tuple[int, ...]) -> list[str]:
-    """A run's phases, in order. One cascade serves any number of shots."""
-    return ["stage1", "stage2", "stage3"] if settings.one_by_one else ["stage1", "stage2"]
-
-
-def parent(name: str, settings: Settings) -> str | None:
-    """The phase that the phase `name` starts from."""
-    return {"stage2": "stage1", "stage3": "stage2"}.get(name)
-
-
-def serving_order(names: Collection[str], shot: int) -> list[str]:
-    """Those of `names` that are this method's phases, the one to evaluate first."""
-    return [name for name in ("stage3", "stage2", "stage1") if name in names]
-
-
-def feed(name: str, s: Settings) -> dict[str, Any]:
-    """The batches that the phase `name` needs: §4.2's multi-crop, as the arguments of `data.View`."""
-    c = s.colour
-    scale = s.image_size / 224  # DINO's blur is in pixels of a 224 px view
-    common = dict(jitter=0.8 * c, grey=0.2 * c, sigma=(0.1 * scale, 2 * scale))
-
-    # The first global view is always blurred. The second seldom is, and it alone may be solarised.
-    views = [dict(common, size=s.view_size(), count=2, area=s.global_area, blur=(c, 0.1 * c), solarise=(0, 0.2 * c))]
-    if s.local_views and s.dino_weight:  # only Eq. 1 reads the local views
-        size = s.view_size(s.local_scale)
-        views.append(dict(common, size=size, count=s.local_views, area=s.local_area, blur=(0.5 * c,)))
-    return dict(batch_size=s.batch_size if name == "stage1" else s.stage2_batch_size, views=views)
-
-
-make_phase = Phase
-
-
-def starting_candidates(name: str, settings: Settings) -> tuple[str, ...]:
-    """Which models of an earlier checkpoint the phase `name` may start from. Validation chooses among them."""
-    if name == "stage2" and settings.stage2_start == "teacher":
-        return "teacher", "model"  # after a short stage 1, the teacher still lags far behind the student
-    return ("model",)
-
-
-def architecture(name: str, s: Settings) -> dict[str, Any]:
-    """The settings that the weights of the phase `name` fix, and that `--init` therefore takes from them."""
-    grid = s.position_grid or s.view_size() // s.patch
-    fixed = dict(patch=s.patch, width=s.width, depth=s.depth, heads=s.heads, position_grid=grid, stem=s.stem)
-    if name != "stage1":
-        fixed.update(stage2_depth=s.stage2_depth, image_size=s.image_size)  # which fixes their numbers of tokens
-    return fixed
-
-
-def inherited(name: str, s: Settings) -> dict[str, Any]:
-    """Further settings that `--init` takes from a checkpoint of the phase `name`, unless a flag changes them."""
-    if name == "stage1":
-        return dict(image_size=s.image_size)
-    return dict(pooling=s.pooling, solver=s.solver, seeding=s.seeding)
-
-
-def stage_count(name: str, settings: Settings) -> int:
-    """How many transformers the model of the phase `name` has."""
-    return {"stage1": 1, "stage2": 2 if settings.one_by_one else 3, "stage3": 3}[name]
-
-
-# ---- 8. Not in the paper: recipes for a CPU --------------------------------------------------------
-# The paper trains ViT-S/8 for days on 8 GPUs. These additions help a small transformer to learn on a CPU.
-# The `small` preset also changes the losses' settings: its class surrogates are sharp, so close to one-hot
-# that Eq. 5 acts like cross-entropy. The `tuned` preset trains for long enough to use the paper's soft ones.
-
-
-def make_model(name: str, settings: Settings, classes: int = 0) -> Cascade:
-    """The model that the phase `name` exports, with random weights: the paper's, unless the settings ask for more."""
-    kind = _MirroredCascade if settings.mirror_pooling else Cascade
-    return kind(settings, stage_count(name, settings))
-
-
-class _MirroredCascade(Cascade):
-    """Averages the features of an image and its mirror image: which way an object faces says little of its class."""
-
-    def stages(self, images: Tensor) -> Tensor:
-        return (super().stages(images) + super().stages(images.flip(-1))) / 2
-
-
-def _make_vit(settings: FirstSettings, depth: int, stage: int) -> ViT:
-    """The paper's `ViT`, unless the settings ask for a convolutional stem or for sine-cosine positions."""
-    vit = ViT(settings, depth, stage)
-    if stage == 1 and settings.stem:
-        vit.patch_embed["proj"] = _make_stem(settings)
-    if stage == 1 and settings.position_start == "waves":
-        side = math.isqrt(vit.pos_embed.shape[1] - 1)
-        vit.pos_embed.data[0, 1:] = _sine_cosine_positions(side, settings.width)
-    return vit
-
-
-def _make_stem(s: FirstSettings) -> nn.Module:
-    """Small convolutions in the place of one large one (Xiao et al., 2021): images to a grid of tokens.
-
-    A transformer needs many images to learn that near pixels belong together. A convolution knows it.
-    """
-    stem = nn.Sequential()
-    channels, stride = 3, 1
-    for index in range(1, s.stem + 1):  # halve the map until a cell is a patch, and widen it as it shrinks
-        halve = nn.MaxPool2d(2) if stride < s.patch else nn.Identity()
-        stride = min(2 * stride, s.patch)
-        wider = s.width if index == s.stem else s.width * stride // (2 * s.patch)
-        stem.extend([nn.Conv2d(channels, wider, 3, padding=1, bias=False), halve, nn.BatchNorm2d(wider), nn.GELU()])
-        channels = wider
-    return stem.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # the fastest layout
-
-
-def _sine_cosine_positions(side: int, width: int) -> Tensor:
-    """Sine-cosine position embeddings for a square grid, (side², width). Nearby patches get similar ones."""
-    count = math.ceil(width / 4)
-    # The highest frequency turns by 90° from one patch to the next, and the lowest by about 90° over the whole side.
-    frequencies = side ** -(torch.arange(count) / count)
-    angles = torch.arange(side)[:, None] * math.pi / 2 * frequencies
-    line = torch.cat([angles.sin(), angles.cos()], dim=1) / 2  # (side, width / 2)
-    of_row = line.repeat_interleave(side, dim=0)
-    of_column = line.repeat(side, 1)
-    return torch.cat([of_row, of_column], dim=1)[:, :width]
-
-
-def _make_adamw(groups: list[dict[str, Any]], student: Cascade) -> torch.optim.AdamW:
-    """The paper's AdamW, unless the settings ask for Muon."""
-    if student.settings.muon:
-        return _Muon(groups, student)
-    return torch.optim.AdamW(groups, fused=True)
-
-
-class _Muon(torch.optim.AdamW):
-    """Muon (Jordan et al., 2024): AdamW, but the first transformer's matrices and kernels take orthogonalised steps.
-
-    A few directions dominate a matrix's gradient, and they limit the learning rate. With all of a step's
-    singular values near 1, the rare directions learn as fast.
-    """
-
-    def __init__(self, groups: list[dict[str, Any]], student: Cascade) -> None:
-        super().__init__(groups)
-        self.multiple = student.settings.muon
-        self.matrices = [x.weight for x in student.sets[0].modules() if isinstance(x, nn.Linear | nn.Conv2d)]
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        lr = self.multiple * self.param_groups[0]["lr"]
-        decay = self.param_groups[0]["weight_decay"]
-        for weight in self.matrices:
-            if weight.grad is None:  # it is frozen
-                continue
-            if not self.state[weight]:  # AdamW's `load_state_dict` wants a step in every state
-                self.state[weight] = dict(step=torch.zeros(()), velocity=torch.zeros_like(weight))
-            velocity = self.state[weight]["velocity"].mul_(0.9).add_(weight.grad)
-            direction = (weight.grad + 0.9 * velocity).flatten(1)  # Nesterov's momentum
-            aspect_ratio = max(len(direction) / direction.shape[1], 1)  # a tall orthogonal matrix has short rows
-            weight *= 1 - lr * decay
-            weight -= lr * math.sqrt(aspect_ratio) * _orthogonalise(direction).view_as(weight)
-            weight.grad = None  # so that AdamW skips it
-        super().step()
-
-
-def _orthogonalise(matrix: Tensor) -> Tensor:
-    """Roughly U Vᵀ, for the matrix U S Vᵀ, by five Newton-Schulz steps."""
-    if len(matrix) > matrix.shape[1]:
-        return _orthogonalise(matrix.T).T.contiguous()
-    x = matrix / (matrix.norm() + 1e-7)  # all singular values are now at most 1
-    for _ in range(5):  # an odd polynomial acts on the singular values alone; this one drives them to about 1
-        square = x @ x.T
-        x = 3.4445 * x + (-4.775 * square + 2.0315 * square @ square) @ x
-    return x
-
-
-# For minutes on a laptop, so the labels must teach fast. Chosen on CIFAR-FS's validation classes.
-SMALL = dict(
-    # A tiny transformer, with a linear head.
-    image_size=32,
-    width=96,
-    depth=4,
-    heads=3,
-    position_start="waves",
-    drop_path=0.0,
-    head_hidden=0,
-    head_bottleneck=96,
-    head_out=1024,
-    teacher_momentum=0.99,
-    # Few and mild views.
-    local_scale=0.5,
-    local_views=0,
-    global_area=(0.6, 1.0),
-    colour=0.25,
-    test_crop=1.0,
-    # Sharp surrogates with a high weight. Their learning rate is low, or all classes' would become alike.
-    class_weight=2.0,
-    surrogate_temperature=0.1,
-    surrogate_std=20.0,
-    surrogate_lr=0.03,
-    surrogate_decay=0.0,
-    # Short schedules.
-    epochs=14,
-    warmup_epochs=0.5,
-    batch_size=64,
-    lr=1.5e-3,
-    stage2_depth=1,
-    stage2_epochs=0.5,
-    stage2_schedule=0,
-    stage2_warmup_epochs=0.05,
-    stage2_batch_size=64,
-    stage2_lr=1e-3,
-    val_images=200,
-)
-
-# For hours on a CPU. Chosen on those classes too; docs/papers.md gives the reasons.
-TUNED = dict(
-    SMALL,
-    # Convolutions make 64 tokens, for one wide block.
-    patch=4,
-    stem=4,
-    width=192,
-    depth=1,
-    mirror_pooling=True,
-    # The paper's soft surrogates, behind an MLP head. They learn slowly, but hardly overfit.
-    head_hidden=256,
-    head_bottleneck=192,
-    class_weight=3.0,
-    surrogate_temperature=1.0,
-    surrogate_std=1.0,
-    # The paper's views, with half as many local ones.
-    local_views=4,
-    global_area=(0.4, 1.0),
-    colour=1.0,
-    # A long schedule, with a faster optimiser.
-    epochs=40,
-    warmup_epochs=1,
-    batch_size=128,
-    muon=25,
-    weight_decay=(0.05, 0.05),
-    # Stage 2 builds on the teacher, which averages the student's last steps, and so does better on new classes.
-    stage2_start="teacher",
-    stage2_depth=2,
-    stage2_epochs=2,
-    stage2_batch_size=128,
-    stage2_lr=3e-4,
-)
-
-PRESETS = {"paper": {}, "small": SMALL, "tuned": TUNED}  # each lists what differs from the defaults
-DEMO = dict(epochs=6)  # what differs from `small` on the demo set
-ONE_VIEW = dict(mirror_pooling=False)  # with these, a model embeds only the image itself

@@ -28,6 +28,7 @@ eigenvectors; 5. its k-means.
 Shapes: B images, N tokens, D features, k clusters (the paper's N'), M neighbours at most.
 """
 
+import contextlib
 import functools
 import math
 
@@ -41,14 +42,22 @@ class Refusal(ValueError):
     """Input that cannot be used. Its message is one line, and is meant for the user."""
 
 
-def check_shapes(**tensors: Tensor) -> None:
-    """Refuse shapes that would otherwise broadcast. `check_shapes(BN=x, BND=y)` wants x (B, N) and y (B, N, D)."""
+def check_shapes(*expected: tuple[Tensor, str]) -> None:
+    """Refuse shapes that would otherwise broadcast. In `(x, "B, 3"), (y, "B")`, both must have the same size B."""
     sizes: dict[str, int] = {}
-    for letters, tensor in tensors.items():
-        agree = [sizes.setdefault(letter, size) == size for letter, size in zip(letters, tensor.shape, strict=False)]
-        if tensor.ndim != len(letters) or not all(agree):
-            shapes = [f"({', '.join(name)}) is {tuple(each.shape)}" for name, each in tensors.items()]
-            raise Refusal(f"the shapes do not fit: {'; '.join(shapes)}")
+
+    def size_of(axis: str, size: int) -> int:
+        if axis.isdigit():
+            return int(axis)
+        return sizes.setdefault(axis, size)  # the first tensor with this axis decides
+
+    for tensor, shape in expected:
+        axes = shape.split(", ")
+        wanted_sizes = tuple(map(size_of, axes, tensor.shape))
+        if tensor.ndim != len(axes) or tensor.shape != wanted_sizes:
+            wanted = " and ".join(f"({shape})" for _, shape in expected)
+            given = " and ".join(str(tuple(tensor.shape)) for tensor, _ in expected)
+            raise Refusal(f"expected the shapes {wanted}, but got {given}")
 
 
 # ---- 1. Algorithm 1, as printed --------------------------------------------------------------------
@@ -67,21 +76,22 @@ def algorithm_1(
     `logits` (N, N) is the attention before its softmax. `adjacency` (N, N) says which tokens are
     neighbours, and each must have one. `power` and `generator` go to `kmeans_plus_plus`.
     """
-    check_shapes(ND=tokens, NN=logits)
-    check_shapes(ND=tokens, NN=adjacency)
+    check_shapes((tokens, "N, D"), (logits, "N, N"), (adjacency, "N, N"))
 
     # Eq. 8. An edge joins two tokens only if they are neighbours, which keeps a cluster in one piece.
     # Its weight is how strongly they attend to each other. We take logits: attention's probabilities
     # are of the order of 1/N, and a second softmax would turn them all into the same weight.
     mutual = logits + logits.T
-    edge_weights = mutual.masked_fill(~adjacency, -math.inf).softmax(dim=1)
+    between_neighbours = mutual.masked_fill(~adjacency, -math.inf)
+    edge_weights = between_neighbours.softmax(dim=1)
     edge_weights = (edge_weights + edge_weights.T) / 2  # a softmax of rows is not symmetric, and edge weights must be
 
     # Line 1. The normalised Laplacian: L = I - D^(-1/2) S D^(-1/2), for the edge weights S and their row
     # sums D, the degrees. For a vector x with a number for each token, xᵀ L x adds up the squared changes
     # of x (scaled likewise) across all edges. So it is small if x changes little across strong ones.
     scale = edge_weights.sum(dim=1).rsqrt()
-    laplacian = torch.eye(len(edge_weights)).to(edge_weights) - scale[:, None] * edge_weights * scale
+    identity = torch.eye(len(edge_weights)).to(edge_weights)
+    laplacian = identity - scale[:, None] * edge_weights * scale
 
     # Line 2. An eigenvector's xᵀ L x is its eigenvalue. So the first ones are the smoothest: nearly
     # constant within a strongly connected group of tokens, they change only between groups.
@@ -93,13 +103,14 @@ def algorithm_1(
     # Line 4. Row i of U is token i's place in a new space, where strongly connected tokens lie close together.
     points = u.contiguous()
 
-    # Line 5. There, a plain clustering finds the groups.
+    # Line 5. There, k-means finds the groups. Algorithm 1 does not say how to seed it, so we follow the authors' code.
     labels = kmeans_plus_plus(points, k, power, generator)  # (N,)
 
     # Line 6. Each cluster becomes one token. The clusters stand in the order of their first
     # members, so that the next transformer's position embedding has something to learn.
     in_reading_order = dict.fromkeys(labels.tolist())
-    return torch.stack([tokens[labels == cluster].mean(dim=0) for cluster in in_reading_order])
+    members = [tokens[labels == cluster] for cluster in in_reading_order]
+    return torch.stack([each.mean(dim=0) for each in members])
 
 
 def kmeans_plus_plus(
@@ -107,26 +118,31 @@ def kmeans_plus_plus(
 ) -> Tensor:
     """Each point's cluster, (N,), by k-means++ (Arthur and Vassilvitskii, 2007) on points (N, d).
 
-    Power 2 is the textbook's. An infinite power, which is the authors' code's, always takes the farthest
-    point and needs no random numbers. With half as many clusters as points, it also finds much tighter ones.
+    Power 2 is the textbook's. An infinite power always takes the farthest point, which is what the authors' code
+    calls k-means++. It needs no random numbers and, with half as many clusters as points, finds much tighter ones.
     """
     # Seeding. Spread the centres out: draw each with odds of (distance to those so far)^power.
     if power == math.inf:
         seeds = [int(points.norm(dim=1).argmax())]
     else:
-        seeds = [int(torch.ones_like(points[:, 0]).multinomial(1, generator=generator))]
+        even_odds = torch.ones_like(points[:, 0])
+        seeds = [int(even_odds.multinomial(1, generator=generator))]
     distance = torch.full_like(points[:, 0], math.inf)
     while len(seeds) < k:
-        distance = distance.minimum((points - points[seeds[-1]]).norm(dim=1))
+        newest_centre = points[seeds[-1]]
+        to_newest = (points - newest_centre).norm(dim=1)
+        distance = distance.minimum(to_newest)
         if power == math.inf:
             seeds.append(int(distance.argmax()))
         else:
-            seeds.append(int((distance**power).multinomial(1, generator=generator)))
+            odds = distance**power
+            seeds.append(int(odds.multinomial(1, generator=generator)))
 
     # Lloyd's algorithm. Points join the nearest centre, and each centre moves to its points' mean.
     labels = torch.cdist(points, points[seeds]).argmin(dim=1)
     for _ in range(30):
-        centres = torch.stack([points[labels == cluster].mean(dim=0) for cluster in range(k)])
+        members = [points[labels == cluster] for cluster in range(k)]
+        centres = torch.stack([each.mean(dim=0) for each in members])
         moved = torch.cdist(points, centres).argmin(dim=1)
         if torch.equal(moved, labels) or len(moved.unique()) < k:  # settled, or a cluster would be empty
             break
@@ -170,10 +186,9 @@ def spectral_pool(
     released: as the authors' code does it: their Eq. 8 (see `released_projector`), and their order of clusters.
     power:    as in `kmeans_plus_plus`. By default an image's result depends on that image alone.
     """
-    check_shapes(BND=tokens, BNN=logits)
+    adjacency_shape = "B, N, N" if adjacency.ndim == 3 else "N, N"
+    check_shapes((tokens, "B, N, D"), (logits, "B, N, N"), (adjacency, adjacency_shape))
     batch, n, _ = tokens.shape
-    if adjacency.shape not in ((n, n), (batch, n, n)):
-        raise Refusal(f"{n} tokens need an adjacency ({n}, {n}), or one for each image")
     if not 1 <= k <= n:
         raise Refusal(f"cannot pool {n} tokens into {k}: k must be from 1 to {n}")
     if solver not in ("eigh", "filter"):
@@ -187,7 +202,8 @@ def spectral_pool(
         neighbours, is_edge = neighbour_table(adjacency.bool().reshape(-1, n, n))
         neighbours = neighbours.expand(batch, -1, -1)  # (B, N, M): each token's neighbours
         is_edge = is_edge.expand(batch, -1, -1)  # (B, N, M): false where that list is only padded
-        if not logits.gather(2, neighbours).where(is_edge, 0).isfinite().all():
+        edge_logits = logits.gather(2, neighbours).where(is_edge, 0)
+        if not edge_logits.isfinite().all():
             raise Refusal("an attention logit between neighbouring tokens is not finite")
 
         # Eq. 8 and lines 1 to 4 give U Uᵀ, the inner products between the tokens' new places.
@@ -198,15 +214,7 @@ def spectral_pool(
         else:
             projector = filter_projector(affinity(logits, neighbours, is_edge), neighbours, k)
 
-        # A token with no neighbour moves far out along an axis of its own, and so stays alone.
-        diagonal = projector.diagonal(dim1=1, dim2=2)  # a view: changing it changes the projector
-        isolated = ~is_edge[..., 0]
-        diagonal += isolated * 8 * diagonal.amax(dim=1, keepdim=True)
-
-        # |a - b|² = |a|² + |b|² - 2 a·b. In place, since these are the largest tensors here.
-        lengths = diagonal.clone()  # (B, N), squared
-        distances = torch.add(lengths[:, :, None], projector, alpha=-2, out=projector)
-        distances += lengths[:, None, :]
+        distances, lengths = _squared_distances(projector, isolated=~is_edge[..., 0])
 
         # Line 5. The filter is approximate anyway, and Lloyd's later steps move few tokens.
         if power == math.inf:
@@ -222,11 +230,26 @@ def spectral_pool(
 
         # For the next pooling: two clusters are neighbours if any of their members are.
         pairs = k * labels[..., None] + at_neighbours(labels, neighbours)  # places in a flat k × k table
-        joined = is_edge.new_zeros(batch, k * k).scatter_(1, pairs.flatten(1), True).view(batch, k, k)
+        table = is_edge.new_zeros(batch, k * k)
+        table.scatter_(1, pairs.flatten(1), True)
+        joined = table.view(batch, k, k)
         joined.diagonal(dim1=1, dim2=2).fill_(False)
 
     # Line 6. The paper copies a cluster's gradient to each member; this has the mean's true gradient.
     return _pool(tokens, labels, k), labels, joined
+
+
+def _squared_distances(products: Tensor, isolated: Tensor) -> tuple[Tensor, Tensor]:
+    """The inner products (B, N, N) of points give their squared distances (B, N, N) and squared lengths (B, N)."""
+    # A token with no neighbour is `isolated`. It moves far out along an axis of its own, and so stays alone.
+    lengths = products.diagonal(dim1=1, dim2=2)
+    lengths = lengths + isolated * 8 * lengths.amax(dim=1, keepdim=True)
+
+    # |a - b|² = |a|² + |b|² - 2 a·b. This overwrites `products`, since these are the largest tensors here.
+    distances = torch.add(lengths[:, :, None], products, alpha=-2, out=products)
+    distances += lengths[:, None, :]
+    distances.diagonal(dim1=1, dim2=2).zero_()
+    return distances, lengths
 
 
 def grid_pool(tokens: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, tuple[int, int]]:
@@ -234,6 +257,7 @@ def grid_pool(tokens: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, 
 
     tokens (B, height * width, D) give the pooled tokens, each old token's cluster, and the new grid.
     """
+    check_shapes((tokens, "B, N, D"))
     batch, n, _ = tokens.shape
     if n != height * width:
         raise Refusal(f"{n} tokens do not fill a grid of {height} x {width}: leave any [cls] token out")
@@ -268,11 +292,13 @@ def neighbour_table(adjacency: Tensor) -> tuple[Tensor, Tensor]:
     batch, n, _ = adjacency.shape
     edges = adjacency | adjacency.mT
     edges.diagonal(dim1=1, dim2=2).fill_(False)
-    token, neighbour = edges.reshape(batch * n, n).nonzero().unbind(1)  # sorted by token
+    edges_by_token = edges.reshape(batch * n, n)
+    token, neighbour = edges_by_token.nonzero().unbind(1)  # sorted by token
 
     # A token with d neighbours fills the first d places of its row.
     degree = token.bincount(minlength=batch * n).view(batch, n, 1)
-    places = torch.arange(max(int(degree.max()), 1), device=edges.device)
+    most_neighbours = max(int(degree.max()), 1)
+    places = torch.arange(most_neighbours, device=edges.device)
     is_edge = places < degree
     itself = torch.arange(n, device=edges.device)[:, None].expand_as(is_edge)
     return itself.masked_scatter(is_edge, neighbour), is_edge
@@ -321,20 +347,33 @@ def affinity(logits: Tensor, neighbours: Tensor, is_edge: Tensor) -> Tensor:
 
 def eigh_projector(weights: Tensor, neighbours: Tensor, k: int) -> Tensor:
     """Lines 2 to 4, exactly. `weights` are `affinity`'s."""
-    eigenvectors = torch.linalg.eigh(to_dense(weights, neighbours)).eigenvectors  # by rising eigenvalue
+    eigenvectors = _eigenvectors(to_dense(weights, neighbours))
     u = eigenvectors[..., -k:]
     return u @ u.mT
+
+
+def _eigenvectors(matrices: Tensor) -> Tensor:
+    """The eigenvectors of symmetric matrices (B, N, N), as columns, by rising eigenvalue."""
+    with contextlib.suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+        eigenvectors = torch.linalg.eigh(matrices).eigenvectors
+        if eigenvectors.sum().isfinite():
+            return eigenvectors
+    # A GPU's solver can fail on repeated eigenvalues, which flat images have. A resumed run would meet the
+    # same batch again, so solve this one with another library, in double precision.
+    _, exact = np.linalg.eigh(matrices.cpu().double().numpy())
+    return torch.from_numpy(exact).to(matrices)
 
 
 def released_projector(logits: Tensor, neighbours: Tensor, is_edge: Tensor, k: int) -> Tensor:
     """Eq. 8 and lines 1 to 4 as the authors' code computes them, on head-summed logits."""
     # Logits off the graph become 0, not -∞, so each non-neighbour still weighs exp(0).
-    masked = to_dense(logits.gather(2, neighbours).where(is_edge, 0), neighbours)
+    edge_logits = logits.gather(2, neighbours).where(is_edge, 0)
+    masked = to_dense(edge_logits, neighbours)
     edge_weights = masked.softmax(dim=2)
     edge_weights = (edge_weights + edge_weights.mT) / 2
     edge_weights.diagonal(dim1=1, dim2=2).zero_()  # after the softmax, in which self-loops took part
     scale = edge_weights.sum(dim=2, keepdim=True).rsqrt()
-    eigenvectors = torch.linalg.eigh(scale * edge_weights * scale.mT).eigenvectors
+    eigenvectors = _eigenvectors(scale * edge_weights * scale.mT)
     u = scale * eigenvectors[..., -k:]  # it also divides each row by √degree
     return u @ u.mT
 
@@ -354,16 +393,21 @@ def filter_projector(weights: Tensor, neighbours: Tensor, k: int) -> Tensor:
 
     def times_w(x: Tensor) -> Tensor:
         # Each row of W x is a weighted sum of a few rows of x, which is what an embedding bag is.
-        summed = F.embedding_bag(rows, x.flatten(0, 1), mode="sum", per_sample_weights=weights.flatten(0, 1))
+        table = x.flatten(0, 1)
+        factors = weights.flatten(0, 1)
+        summed = F.embedding_bag(rows, table, mode="sum", per_sample_weights=factors)
         return summed.view_as(x)
 
     # Where does the step go? The trace of f(W) counts the eigenvalues above it, and should be k.
     # A trace is the mean of zᵀ f(W) z over vectors z of random signs. Ours are fixed, to be repeatable.
-    signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (n, 32))).to(weights)
+    rng = np.random.default_rng(0)
+    random_signs = rng.choice([-1.0, 1.0], (n, 32))
+    signs = torch.from_numpy(random_signs).to(weights)
     powers = [signs.repeat(batch, 1, 1)]  # z, W z, W² z, ...
     for _ in range(degree):
         powers.append(times_w(powers[-1]))
-    traces = torch.stack([(power * signs).sum(dim=1).mean(dim=1) for power in powers], dim=1)
+    products = [(power * signs).sum(dim=1) for power in powers]  # zᵀ Wⁱ z, for each z
+    traces = torch.stack(products, dim=1).mean(dim=2)
     counts = traces @ polynomials.T  # (B, places of the step)
     coefficients = polynomials[(counts - k).abs().argmin(dim=1)]  # (B, degree + 1)
 
@@ -386,7 +430,9 @@ def step_polynomials(degree: int = 7, steps: int = 257) -> np.ndarray:
     theta = np.linspace(0, np.pi, steps)[:, None]
     j = np.arange(degree + 1)
     # The series has θ / π for T_0, and 2 sin(jθ) / (jπ) for T_j.
-    series = np.where(j == 0, 1, 2) * theta / np.pi * np.sinc(j * theta / np.pi)
+    fraction = theta / np.pi
+    doubling = np.where(j == 0, 1, 2)
+    series = doubling * fraction * np.sinc(j * fraction)
     to_powers = np.zeros((degree + 1, degree + 1))
     for i in range(degree + 1):
         to_powers[i, : i + 1] = np.polynomial.chebyshev.cheb2poly([0] * i + [1])  # T_i
@@ -463,14 +509,16 @@ def _in_reading_order(labels: Tensor, k: int) -> Tensor:
 
 def cluster_sizes(labels: Tensor, k: int) -> Tensor:
     """How many points each cluster has: labels (B, N) give (B, k)."""
-    return labels.new_zeros(len(labels), k).scatter_add_(1, labels, torch.ones_like(labels))
+    sizes = labels.new_zeros(len(labels), k)
+    return sizes.scatter_add_(1, labels, torch.ones_like(labels))
 
 
 def cluster_means(rows: Tensor, labels: Tensor, k: int) -> Tensor:
     """The mean of each cluster's rows: (B, N, D) and labels (B, N) give (B, k, D). Differentiable."""
     # Number the clusters through the whole batch, and line the rows up cluster by cluster.
     first_clusters = k * torch.arange(len(rows), device=rows.device)
-    cluster, order = (labels + first_clusters[:, None]).flatten().sort(stable=True)
+    batch_labels = labels + first_clusters[:, None]
+    cluster, order = batch_labels.flatten().sort(stable=True)
     sizes = cluster_sizes(labels, k).flatten()
     starts = sizes.cumsum(0) - sizes
 

@@ -25,7 +25,9 @@ import evaluate
 import hct
 import spectral
 import train
-from harness import results
+from harness import recipes, results
+from harness.methods import METHODS
+from harness.settings import RunSettings
 from tools import baselines
 
 cases = pytest.mark.parametrize
@@ -198,8 +200,28 @@ def test_backbones(name, widths):
     backbone, x = dcap.make_backbone(name), torch.randn(2, 3, 84, 84)
     maps = backbone(x)
     assert maps.shape == (2, widths[-1], 5, 5)
-    assert [next(block.parameters()).shape[0] for block in backbone] == widths
+    assert [next(block.parameters()).shape[0] for block in backbone[:4]] == widths
     assert_close(maps, baselines.backbone(dict(backbone.named_parameters(prefix="backbone")), x, 4), atol=1e-4, rtol=0)
+
+
+def test_a_fresh_resnet12_has_the_scales_of_the_authors():
+    """Their last batch norm and small classifier decide how fast the first epochs learn."""
+    from scipy.stats import norm
+
+    phase = dcap.Pretrain(dcap.Settings(image_size=32, smoothing=0), 64, 38_400)
+    images, labels = torch.randn(16, 3, 32, 32), torch.arange(16)
+    descriptors = phase.model.descriptors(images)
+    # These are the moments of a leaky ReLU, of slope 0.1, of a standard normal.
+    mean, mean_square = 0.9 * norm.pdf(0), (1 + 0.1**2) / 2
+    assert descriptors.mean().item() == pytest.approx(mean, rel=0.1)
+    assert descriptors.square().mean().item() == pytest.approx(mean_square, rel=0.2)
+    logits = phase.model.classifier(descriptors)
+    assert logits.std().item() == pytest.approx(0.01 * math.sqrt(512 * mean_square), rel=0.2)
+    assert phase([images[:, None]], labels, 0)[0].item() == pytest.approx(math.log(64), abs=0.1)
+    for layer in phase.model.backbone.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            variance = 2 / (layer.kernel_size[0] ** 2 * layer.out_channels)
+            assert layer.weight.var().item() == pytest.approx(variance, rel=0.3)
 
 
 @cases("pretraining", ["dense", "gap"])
@@ -272,8 +294,8 @@ def test_a_3x3_regressor_sees_the_cells_around():
 def test_what_the_base_loss_classifies(images, places, kind):
     """Eq. 11's images, and Eq. 12's three weights."""
     weights = dict(meta_weight=0.3, entropy_weight=0.7, dense_weight=0.2, smoothing=0.25)
-    settings = dcap.Settings(**TINY_DCAP, **weights, base_images=images, base_loss=kind)
-    phase = dcap.Finetune(settings, 7, 2, start=dcap.Pretrain(settings, 7, 100).model.state_dict()).eval()
+    settings = recipes.DcapSettings(**TINY_DCAP, **weights, base_images=images, base_loss=kind)
+    phase = recipes.Finetune(settings, 7, 2, start=dcap.Pretrain(settings, 7, 100).model.state_dict()).eval()
     x, labels = torch.randn(1, 2, 4, 1, 3, 8, 8), torch.tensor([5, 1]).view(1, 2, 1).expand(1, 2, 4)
     losses = []
     for way, place in itertools.product(range(2), places):
@@ -305,7 +327,8 @@ def test_the_papers_schedules():
     assert rates(finetune, 3999, 4000) == [1e-3, 1e-2, 1e-4, 1e-3]
     tiered = dcap.Pretrain(dcap.Settings(**TINY_DCAP, epochs=120, lr_drops=(50, 90)), 64, 38_400)
     assert rates(tiered, 50 * 135 - 1, 50 * 135, 90 * 135) == [0.1, 0.01, 0.001]
-    assert [dcap.feed(f"finetune-{shot}shot", dcap.Settings())["queries"] for shot in (1, 5)] == [15, 10]
+    plan = METHODS["dcap"].plan(recipes.DcapSettings(), RunSettings())
+    assert [phase.episode for phase in plan.values()] == [None, (5, 1 + 15), (5, 5 + 10)]
 
 
 # ---- 3. HCTransformers ------------------------------------------------------------------------------
@@ -316,7 +339,7 @@ LABELS = torch.tensor([4, 0, 4])
 
 def lively_phase(name="stage1", **changes):
     """A phase with lively weights, a teacher unlike its student, and 10 steps an epoch."""
-    phase = hct.Phase(name, hct.Settings(**TINY_HCT | changes), 5, 40)
+    phase = recipes.HctPhase(name, recipes.HctSettings(**TINY_HCT | changes), 5, 40)
     for tensor in phase.state_dict().values():
         if tensor.is_floating_point():
             tensor += 0.1 * torch.randn_like(tensor)
@@ -358,7 +381,7 @@ def test_drop_path_rises_over_the_blocks_and_is_unbiased():
 
 def test_the_multi_crop_is_dinos():
     colours = dict(jitter=0.8, grey=0.2, sigma=(0.1, 2.0))
-    assert [data.View(**view) for view in hct.feed("stage1", hct.Settings())["views"]] == [
+    assert [data.View(**view) for view in hct.multi_crop(hct.Settings())] == [
         data.View(224, 2, (0.4, 1.0), blur=(1.0, 0.1), solarise=(0.0, 0.2), **colours),
         data.View(96, 8, (0.05, 0.4), blur=(0.5,), **colours),
     ]
@@ -386,24 +409,49 @@ def test_eq1_and_5_to_7_and_9(reading):
     assert all(p.grad is None for name, p in phase.named_parameters() if "teacher" in name)
 
 
-def test_the_plain_step_of_stage_1():
-    """`stage1_step`, which is there to be read, gives the loss and the update of the plain baseline."""
-    phase, views = lively_phase()
-    plain = baselines.Stage1(phase.state_dict(), 2)
-    wanted, mean = baselines.stage1_loss(plain.w, views, LABELS, 2)
-    wanted.backward()
-    optimizer = torch.optim.SGD(phase.parameters(), lr=0.1)
-    each_view = [view[:, i] for view in views for i in range(2)]
-    loss = hct.stage1_step(
-        phase.student.sets[0], phase.teacher.sets[0], phase.objectives[0], optimizer, each_view, LABELS
-    )
+def stage1_step(student, teacher, objective, optimizer, views, labels):
+    """Eq. 9 and its update, one view at a time, with no schedule and no ablation. Returns the loss."""
+    # The teacher describes the two global views. Centred and sharpened, that is the student's target.
+    with torch.no_grad():
+        teacher_cls = torch.stack([teacher(view).tokens[:, 0] for view in views[:2]], dim=1)
+        teacher_logits = objective.teacher_head(teacher_cls)
+        target = ((teacher_logits - objective.centre) / 0.04).softmax(dim=-1)
 
-    after = {name: weight - 0.1 * weight.grad for name, weight in plain.trained.items()}
-    for name in [name for name in plain.w if "teacher" in name]:
-        after[name] = 0.996 * plain.w[name] + 0.004 * after[name.replace("teacher_", "").replace("teacher", "student")]
-    after["objectives.0.centre"] = 0.9 * plain.w["objectives.0.centre"] + 0.1 * mean
+    # The student describes every view by its [cls] token, and the global ones by their patches too.
+    encoded = [student(view) for view in views]
+    logits = objective.head(torch.stack([each.tokens[:, 0] for each in encoded], dim=1))
+    patches = torch.stack([hct.patch_feature(each) for each in encoded[:2]], dim=1)
+
+    # Eq. 9 adds up Eq. 1, 5 and 7. The paper's α = 1 and β = 0.1 are 16 times as large in its code.
+    z = objective.surrogates
+    loss = hct.dino_loss((logits / 0.1).log_softmax(dim=-1), target)
+    loss = loss + 16 * hct.surrogate_loss(logits[:, :2], z["class"][labels], released=True)
+    loss = loss + 1.6 * hct.surrogate_loss(patches, z["patch"][labels], released=True)
+    loss.backward()
+    for name, weight in [*student.named_parameters(), *objective.head.named_parameters(prefix="head")]:
+        torch.nn.utils.clip_grad_norm_(weight, 0 if "last_layer" in name else 3)  # that layer is frozen at first
+    optimizer.step()
+
+    # The teacher is a moving average of the student, and the centre is one of the teacher's mean output.
+    for follower, leader in ((teacher, student), (objective.teacher_head, objective.head)):
+        for following, leading in zip(follower.parameters(), leader.parameters(), strict=True):
+            following.data = 0.996 * following.data + 0.004 * leading.data
+    objective.centre = 0.9 * objective.centre + 0.1 * teacher_logits.mean(dim=(0, 1))
+    return loss
+
+
+def test_stage_1_takes_the_plain_step():
+    """The loss, and every weight after the update, with SGD in AdamW's place."""
+    phase, views = lively_phase(lr=0.1, warmup_epochs=0, weight_decay=(0, 0), surrogate_lr=1)
+    twin, each_view = copy.deepcopy(phase), [view[:, i] for view in views for i in range(2)]
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
+    wanted = stage1_step(twin.student.sets[0], twin.teacher.sets[0], twin.objectives[0], optimizer, each_view, LABELS)
+
+    loss, _ = phase(views, LABELS, step=0)
+    loss.backward()
+    phase.update(torch.optim.SGD(phase.parameter_groups()), step=0)
     assert_close(loss, wanted)
-    assert_close(phase.state_dict(), after, atol=1e-4, rtol=0)
+    assert_close(phase.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
 
 
 def test_eq3_and_4_with_schedules_clipping_teacher_and_centre():
@@ -464,7 +512,7 @@ def test_the_cascade_pools_as_its_settings_say(changes, options):
     images, adjacency = torch.randn(3, 3, 32, 32), spectral.grid_adjacency(8, 8)
     tokens, logits = baselines.vit(cascade.state_dict(), "sets.0", images, 2)
     logits = (logits.sum(dim=1) if "released" in options else logits.mean(dim=1))[:, 1:, 1:]
-    labels = cascade.run(hct.Flow(images), 0, 1)[1].labels
+    labels = cascade.run(cascade.enter(images), range(1))[1].labels
     for b in range(3):
         one = (tokens[b : b + 1, 1:], logits[b : b + 1], adjacency, 32)
         assert torch.equal(labels[b], spectral.spectral_pool(*one, **options, generator=torch.manual_seed(0))[1][0])
@@ -475,7 +523,7 @@ def test_the_cascade_pools_along_the_rows_of_a_wide_image():
     """On a square grid, swapping height and width would go unseen."""
     cascade, images = lively_phase("stage2")[0].student.eval(), torch.randn(2, 3, 12, 28)
     tokens, logits = baselines.vit(cascade.state_dict(), "sets.0", images, 2)
-    _, flow = cascade.run(hct.Flow(images), 0, 1)
+    _, flow = cascade.run(cascade.enter(images), range(1))
     for b in range(2):
         wanted = baselines.cluster(logits[b].mean(dim=0)[1:, 1:], spectral.grid_adjacency(3, 7), 11)
         assert same_partition(flow.labels[b], wanted)
@@ -660,7 +708,14 @@ def test_the_linear_classifier_ends_near_where_s2m2s_own_descent_does():
     def log_odds(rows):
         return (2 * F.normalize(support) @ rows.T).log_softmax(dim=1)
 
-    theirs = log_odds(baselines.linear_classifier(support, labels, original=True))
+    row = torch.nn.Linear(384, 5, bias=False).weight
+    length = row.detach().norm(dim=1, keepdim=True).requires_grad_()
+    optimizer = torch.optim.SGD([row, length], lr=0.01, momentum=0.9, dampening=0.9, weight_decay=1e-3)
+    for batch in [batch for _ in range(300) for batch in torch.randperm(10).split(4)]:
+        optimizer.zero_grad()
+        F.nll_loss(log_odds(length * F.normalize(row))[batch], labels[batch]).backward()
+        optimizer.step()
+    theirs = log_odds(length * F.normalize(row)).detach()
     ours, means = (log_odds(evaluate.fit(support[None], labels, kind)[0][0]) for kind in ("linear", "centroid"))
     assert (ours - theirs).abs().mean() < 0.3 * (means - theirs).abs().mean()
 
@@ -719,7 +774,7 @@ def test_training_on_the_demo_beats_random_weights(method, flags, tmp_path, caps
     split, run = data.load_split("demo", "test"), train.plan([method])
     untrained = run.method.make_model(run.phases[0], run.settings, 40).eval()
     before, after = (
-        evaluate.task_accuracies(evaluate.embed(model, split)[:, 0], split.labels, tasks=500).mean()
+        evaluate.task_accuracies(evaluate.embed(model, split), split.labels, tasks=500).mean()
         for model in (untrained, evaluate.load_model(tmp_path))
     )
     assert after > before + 0.12

@@ -1,9 +1,10 @@
 """What any training script needs. Nobody has to read it to learn a method.
 
-    methods.py       what the training loop asks of a method and of a phase; the list of methods
+    recipes.py       all that is ours and not the papers': the presets, Muon, the stem and the like
+    methods.py       each method's phases, as records
     cli.py           the flags of `train.py` and `evaluate.py`; errors as one line
     settings.py      the settings that all methods share
-    planning.py      from flags, data and a folder to a `Run`
+    planning.py      from flags, data and a folder to a new or a resumed `Run`
     phases.py        the batches that a phase gets, and the weights that it starts from
     recorder.py      what a phase writes as it trains
     runs.py          a run, and its folder: its files, its log and its lock
@@ -32,4 +33,22 @@ else:  # inside a package
 Refusal = readers.Refusal
 say = readers.say
 
+# These use the names above, so they come last. With them, `import harness` is all that a script needs.
+from . import (  # noqa: E402
+    benchmarks,
+    checkpoints,
+    cli,
+    examples,
+    files,
+    methods,
+    phases,
+    planning,
+    processes,
+    recorder,
+    results,
+    runs,
+)
+
 __all__ = ["Refusal", "data", "dcap", "hct", "readers", "say", "spectral"]
+__all__ += ["benchmarks", "checkpoints", "cli", "examples", "files", "methods"]
+__all__ += ["phases", "planning", "processes", "recorder", "results", "runs"]

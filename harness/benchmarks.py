@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 import numpy as np
-import torch
 
-from . import Refusal, checkpoints, cli, data, processes, provenance, runs
+from . import Refusal, checkpoints, cli, data, provenance, runs
 from .checkpoints import Checkpoint
-from .methods import METHODS, Values
-from .settings import RunSettings, names_in
+from .methods import METHODS
+from .settings import Values
 
 Stage = int | Literal["joined"]  # one transformer of a cascade, or the features of all of them end to end
 
@@ -33,14 +32,16 @@ class Protocol(TypedDict):
 
 def protocol_for(checkpoint: Checkpoint, flags: Mapping[str, Any]) -> Protocol:
     """How to score a run. What the `flags` do not say comes from the run, and from its paper's protocol."""
-    method, run = METHODS[checkpoint["method"]], checkpoint["run"]
+    run = checkpoint["run"]
+    # HCTransformers' §4.2 takes every other image of a class as a query. DCAP's §IV-C gives no number, and 15 is usual.
+    tasks, queries = (10_000, "all") if checkpoint["method"] == "hct" else (1_000, run["queries"])
     return Protocol(
         data=flags.get("data") or run["data"] or "",
         split=flags.get("split", "test"),
         way=flags.get("way", run["way"]),
         shot=flags.get("shot", run["shot"]),
-        queries=flags.get("queries", "all" if method.TEST_ALL_QUERIES else run["queries"]),
-        tasks=flags.get("tasks", method.TEST_TASKS),
+        queries=flags.get("queries", queries),
+        tasks=flags.get("tasks", tasks),
         classifier=flags.get("classifier", [checkpoint.get("classifier", "centroid")]),
         stage=flags.get("stage"),
         seed=flags.get("seed", 0),
@@ -59,11 +60,11 @@ def split_to_score(
         raise Refusal(f"{checkpoint['path']} was imported and has no data of its own: give --data")
     if class_depth and source in data.NAMED:
         raise Refusal(f"--class-depth is for folders, and has no effect on {source}: leave it out")
-    processes.on_rank_zero(data.locate, source, data_dir)  # only one process may download the data
-    class_depth = class_depth or provenance.class_depth_in(source, checkpoint)
-    split = data.load_split(source, name, data_dir, checkpoint["classes"], class_depth)
+    dataset = provenance.open_data(source, [name], data_dir, class_depth, checkpoint)
+    if dataset.is_our_split and provenance.is_own_data(checkpoint, dataset):
+        dataset = dataset.with_split(checkpoint["classes"])
     # This pass only checks and hashes the images, so any small side will do. Embedding reads them again.
-    return split.decoded(side=64, cache_bytes=0)
+    return dataset.split(name).decoded(side=64, cache_bytes=0)
 
 
 def check_tasks(split: data.Split, name: str, way: int, images_per_class: int, flag_prefix: str = "") -> None:
@@ -79,13 +80,13 @@ def check_tasks(split: data.Split, name: str, way: int, images_per_class: int, f
         alternative = "" if name == "all" else ", or score all classes together with evaluate.py --split all"
         raise Refusal(
             f"{way}-way tasks need {way} {kind}classes, and there are {classes}: "
-            f"lower --{flag_prefix}way to {classes}{alternative}"
+            f"lower {cli.flag(flag_prefix + 'way')} to {classes}{alternative}"
         )
     sizes = np.bincount(split.labels)
     if sizes.min() < images_per_class:
         raise Refusal(
             f"the {kind}class {split.classes[sizes.argmin()]} has {sizes.min()} images, and a task needs "
-            f"{images_per_class}: lower --shot or --{flag_prefix}queries, or add images"
+            f"{images_per_class}: lower --shot or {cli.flag(flag_prefix + 'queries')}, or add images"
         )
 
 
@@ -98,24 +99,24 @@ def source_size(summary: data.Summary) -> str:
 # ---- Averaging runs --------------------------------------------------------------------------------
 
 
-def check_seeds_of_one_recipe(seeds: Sequence[Checkpoint]) -> None:
-    """Refuse to average runs unless they are different weights of the same method, phase, settings and data."""
-    first = seeds[0]
-    paths_by_weights: dict[str, Path] = {}
-    for run in seeds:
+def check_seeds_of_one_recipe(checkpoints_to_average: Sequence[Checkpoint]) -> None:
+    """Refuse to average runs unless they are different seeds of the same method, phase, settings and data."""
+    first = checkpoints_to_average[0]
+    paths_by_seed: dict[int, Path] = {}
+    for run in checkpoints_to_average:
         difference = _difference(first, run)
         if difference:
             raise Refusal(
                 f"{first['path']} and {run['path']} cannot be averaged, since they differ in {difference}. "
                 "To compare two recipes, put one after --against"
             )
-        weights = checkpoints.fingerprint(run["model"])
-        if weights in paths_by_weights:
+        seed = run["run"]["seed"]
+        if seed in paths_by_seed:
             raise Refusal(
-                f"{paths_by_weights[weights]} and {run['path']} are the same weights, so they are not two seeds: "
-                "leave one out, or train it with another --seed"
+                f"{paths_by_seed[seed]} and {run['path']} both have the seed {seed}, so they are not two seeds: "
+                "put one after --against, or train it with another --seed"
             )
-        paths_by_weights[weights] = run["path"]
+        paths_by_seed[seed] = run["path"]
 
 
 def _difference(one: Checkpoint, other: Checkpoint) -> str | None:
@@ -125,49 +126,26 @@ def _difference(one: Checkpoint, other: Checkpoint) -> str | None:
     if one["phase"] != other["phase"]:
         return f"their phase: {one['phase']} and {other['phase']}"
 
-    ours, theirs = _differing_settings(one, other)
-    if ours:
-        return f"their settings: {cli.as_flags(ours)}, and {cli.as_flags(theirs)}"
-    for name in ("train", "val"):
-        if not _have_same_split(one, other, name):
-            return f"their data: they have other {name} images"
+    ours, theirs = _recipe_without_seed(one), _recipe_without_seed(other)
+    if runs.differences(ours, theirs):
+        flags = cli.as_flags(runs.differences(ours, theirs)), cli.as_flags(runs.differences(theirs, ours))
+        return "their settings: {}, and {}".format(*flags)
+    for what in runs.differences(_data_seen(one), _data_seen(other)):
+        return f"their data: they have other {what}"
     return None
 
 
-def _differing_settings(one: Checkpoint, other: Checkpoint) -> tuple[Values, Values]:
-    """Each checkpoint's values of the settings in which the two differ."""
-    ours, theirs = _recipe(one), _recipe(other)
-    names = [name for name in ours if ours[name] != theirs[name]]
-    if _skipped_first_phase(one) or _skipped_first_phase(other):  # then its settings for that phase were never used
-        names = [name for name in names if name not in ("epochs", "batch_size", "lr")]
-    return {name: ours[name] for name in names}, {name: theirs[name] for name in names}
-
-
-def _skipped_first_phase(checkpoint: Checkpoint) -> bool:
-    """Did the checkpoint's run take the weights of --init in the place of training its first phase?"""
-    first_phase = METHODS[checkpoint["method"]].PHASES[0]
-    if not checkpoint["run"]["init"] or checkpoint["new_classes"] or checkpoint["phase"] == first_phase:
-        return False
-    return runs.phase_file(checkpoint["path"].parent, first_phase) is None
-
-
-def _recipe(checkpoint: Checkpoint) -> Values:
-    """The settings that shaped a checkpoint, without its seed."""
-    method, phase = METHODS[checkpoint["method"]], checkpoint["phase"]
+def _recipe_without_seed(checkpoint: Checkpoint) -> Values:
+    phase = checkpoint["phase"]
+    recipe = runs.recipe(checkpoint, first_phase_only=phase == METHODS[checkpoint["method"]].first)
     # --init spells out parts of the architecture that a run from scratch leaves to be derived.
-    architecture = method.architecture(phase, checkpoints.settings_of(checkpoint))
-    values = {**checkpoint["settings"], **architecture, **checkpoint["run"]}
-    relevant = method.FirstSettings if phase == method.PHASES[0] else method.Settings
-    return {name: values[name] for name in names_in(relevant, RunSettings) if name != "seed"}
+    recipe |= checkpoints.plan_of(checkpoint)[phase].architecture
+    unused = ["epochs", "batch_size", "lr"] if runs.skipped_first_phase(checkpoint) else []
+    return {name: value for name, value in recipe.items() if name not in ["seed", *unused]}
 
 
-def _have_same_split(one: Checkpoint, other: Checkpoint, name: str) -> bool:
-    if one["classes"].get(name) != other["classes"].get(name):
-        return False
-    if name not in one["surveys"] or name not in other["surveys"]:  # format 1 knows only the classes
-        return True
-    if one["surveys"][name] == other["surveys"][name]:
-        return True
-    # Two copies of a data set may hold the same images in another order.
-    have_digests = name in one["digests"] and name in other["digests"]
-    return have_digests and torch.equal(one["digests"][name], other["digests"][name])
+def _data_seen(checkpoint: Checkpoint) -> Values:
+    """All that a checkpoint records of its data, except for the images' order."""
+    classes = {f"{name} classes": checkpoint["classes"].get(name) for name in ("train", "val")}
+    images = {f"{name} images": digests.tolist() for name, digests in checkpoint["digests"].items()}
+    return classes | images

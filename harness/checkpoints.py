@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import Refusal, data, files, processes, readers, spectral
-from .methods import METHODS, Model, Settings, Values, Weights
-from .settings import RunSettings
+from . import Refusal, data, files, hct, methods, processes, readers, spectral
+from .methods import METHODS, Model, Settings, Weights
+from .settings import RunSettings, Values
 
 # ---- The format ------------------------------------------------------------------------------------
 
 FORMAT = 4
+CLASSIFIER_FORMAT = 2  # `examples.write_classifier` shows what that holds
 
 
 class RunInfo(TypedDict):
@@ -47,8 +48,7 @@ class SeenData(TypedDict):
     digests: dict[str, Tensor]  # a hash of every image that they were trained ("train") or validated ("val") on
     outside_data: str | None  # the name of other data than the run's that they saw
     init_weights: str | None  # the `fingerprint` of --init's weights
-    init_phase: str | None  # and the phase that they are from
-    new_classes: bool  # whether --init's classifier is for other classes than the run's
+    new_classes: bool  # whether --init was trained on other classes, so that the run goes through every phase
 
 
 class RunRecord(SeenData):
@@ -127,6 +127,8 @@ def upgrade(stored: dict[str, Any], path: Path) -> Checkpoint:
         raise Refusal(f"{path} is not a checkpoint of this project (tools/import_vit.py imports other ViTs)")
     defaults = asdict(METHODS[stored["method"]].Settings())
     settings = defaults | _FORMER_DEFAULTS.get(stored["method"], {}) | stored["settings"]
+    if settings.get("backbone") == "resnet12":  # this setting has a former default too, but no other backbone has it
+        settings["resnet"] = stored["settings"].get("resnet", "printed")
     unknown = sorted(settings.keys() - defaults.keys() - _RETIRED.keys())
     if stored["format"] > FORMAT or unknown:
         raise Refusal(f"{path} is from a later or an altered version (format {stored['format']}, settings {unknown})")
@@ -135,11 +137,12 @@ def upgrade(stored: dict[str, Any], path: Path) -> Checkpoint:
     checkpoint: dict[str, Any] = dict(
         images=0, surveys={}, digests={}, chosen_on=stored["classes"].get("val", []), init_weights=None
     )
-    checkpoint.update(init_phase=None, new_classes=False, new_classifier=False, source=None, notes=[], history={})
+    checkpoint.update(new_classes=False, new_classifier=False, source=None, notes=[], history={})
     checkpoint.update(step=0, steps=0, best=-1.0, seconds=0.0, hardware="")
     checkpoint.update(stored, format=FORMAT, path=path)
     checkpoint["settings"] = {name: settings[name] for name in defaults}
-    checkpoint["run"] = asdict(RunSettings()) | stored["run"]
+    no_inputs: Values = dict(data=None, data_dir=data.DATA_DIR, init=None, flags={})
+    checkpoint["run"] = asdict(RunSettings()) | no_inputs | stored["run"]
 
     lost = _lost_settings(stored, settings)
     if lost:
@@ -149,7 +152,7 @@ def upgrade(stored: dict[str, Any], path: Path) -> Checkpoint:
 
 def _lost_settings(stored: dict[str, Any], settings: Values) -> Values:
     """The retired or corrected settings that really shaped a stored model. Its results must mention them."""
-    if stored["phase"] == METHODS[stored["method"]].PHASES[0]:
+    if stored["phase"] == METHODS[stored["method"]].first:
         return {}
     lost = {name: settings[name] for name, value in _RETIRED.items() if settings.get(name, value) != value}
     if settings.get("pooling") == "gap" or settings.get("base_loss") == "pooled":
@@ -159,11 +162,36 @@ def _lost_settings(stored: dict[str, Any], settings: Values) -> Values:
     return lost
 
 
+def upgrade_classifier(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Check a saved classifier that was read from `path`, and bring it to today's format."""
+    if stored.get("classifier_format") not in range(1, CLASSIFIER_FORMAT + 1):
+        raise Refusal(f"{path} is not a saved classifier, or is from a later version")
+    checkpoint = upgrade(stored["checkpoint"], path)
+    about = {"unfinished": [], "notes": checkpoint["notes"], **stored["about"]}
+    upgraded = dict(stored, checkpoint=checkpoint, about=about)
+    if stored["classifier_format"] == 1:
+        # Its features are of the images' centres. It has no thumbnails, and digests only for its last examples.
+        count, digests = len(stored["paths"]), list(stored.get("known", {}))
+        upgraded["whole_image"] = False
+        upgraded["digests"] = [""] * (count - len(digests)) + digests
+        upgraded["thumbnails"] = torch.zeros(count, 256, dtype=torch.uint8)
+    return upgraded
+
+
 def imported(method: str, phase: str, settings: Settings, model: Weights, origin: str) -> Checkpoint:
     """A checkpoint for weights that were trained elsewhere. Its results will say that they saw the data of `origin`."""
-    run: Values = dict(data=None, data_dir=data.DATA_DIR, init=None, flags={})
-    stored: dict[str, Any] = dict(format=FORMAT, method=method, phase=phase, settings=asdict(settings), model=model)
-    stored.update(run=run, classes={"train": []}, trained_on=[], outside_data=origin, validation=None)
+    stored: dict[str, Any] = dict(
+        format=FORMAT,
+        method=method,
+        phase=phase,
+        settings=asdict(settings),
+        model=model,
+        run={},
+        classes={"train": []},
+        trained_on=[],
+        outside_data=origin,
+        validation=None,
+    )
     return upgrade(stored, Path(origin))
 
 
@@ -192,14 +220,19 @@ def fingerprint(weights: Weights) -> str:
 
 def settings_of(checkpoint: Checkpoint, one_view: bool = False) -> Settings:
     """The checkpoint's settings, as its method's dataclass. With `one_view`, mirror images are not averaged in."""
-    method = METHODS[checkpoint["method"]]
-    changes = method.ONE_VIEW if one_view else {}
-    return method.Settings(**{**checkpoint["settings"], **changes})
+    changes: Values = dict(mirror_pooling=False) if one_view else {}
+    return METHODS[checkpoint["method"]].Settings(**checkpoint["settings"] | changes)
+
+
+def plan_of(checkpoint: Checkpoint) -> methods.Plan:
+    """The records of the checkpoint's phase, and of the phases before and after it."""
+    shot = methods.shot_of(checkpoint["phase"]) or 1
+    return METHODS[checkpoint["method"]].plan(settings_of(checkpoint), RunSettings(shot=(shot,)))
 
 
 def last_stage(checkpoint: Checkpoint) -> int:
     """How many stages the checkpoint's model has: up to 3 for a cascade, and 1 for DCAP."""
-    return METHODS[checkpoint["method"]].stage_count(checkpoint["phase"], settings_of(checkpoint))
+    return plan_of(checkpoint)[checkpoint["phase"]].stages
 
 
 def chosen_stage(checkpoint: Checkpoint) -> int:
@@ -228,7 +261,8 @@ def build_model(
         model.load_state_dict(weights)
     except (KeyError, TypeError, RuntimeError):
         raise Refusal(f"{path} has weights that do not fit its model: it is damaged, or the code has changed") from None
-    model.keep_stages(stage)
+    if isinstance(model, hct.Cascade):
+        del model.sets[stage:]
     model.eval().requires_grad_(False)
 
     symptom = how_it_diverged(model)
@@ -243,12 +277,12 @@ def _weights_of(checkpoint: Checkpoint, teacher: bool) -> Weights:
     return checkpoint["teacher"] if teacher else checkpoint["model"]
 
 
-def single_model(checkpoint: Checkpoint, teacher: bool, one_view: bool) -> Checkpoint:
-    """A checkpoint whose "model" is the one that these two options choose, with a probe of today's code."""
+def for_labelling(checkpoint: Checkpoint, teacher: bool) -> Checkpoint:
+    """A checkpoint of only one model, the student or the teacher, which does not average in mirror images."""
     single: Checkpoint = {
         **checkpoint,
         "model": _weights_of(checkpoint, teacher),
-        "settings": asdict(settings_of(checkpoint, one_view)),
+        "settings": asdict(settings_of(checkpoint, one_view=True)),
     }
     single.pop("teacher", None)
     single.pop("training", None)
@@ -268,7 +302,7 @@ def _fixed_features(model: Model) -> Tensor:
     images = data.normalise(torch.stack([ramp, 1 - ramp, noise.float()]))
     weight = next(model.parameters())
     with processes.computing_in(torch.float32, weight.device):
-        return model.stages(images.to(weight)).cpu()
+        return methods.stage_features(model, images.to(weight)).cpu()
 
 
 def how_it_diverged(model: Model) -> str | None:

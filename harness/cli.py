@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from . import Refusal, data, dcap, processes, readers, say, spectral
-from .methods import METHODS, Values
-from .settings import Machine, RunSettings
+from . import Refusal, data, dcap, processes, readers, recipes, say, spectral
+from .methods import METHODS
+from .settings import Machine, RunSettings, Values
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,6 +32,8 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         """Leave out argparse's page of usage."""
+        if re.search("--local.rank", message):
+            raise Refusal("torch.distributed.launch passes --local-rank, which we do not take: use torchrun instead")
         raise Refusal(f"{message} (see --help)")
 
 
@@ -46,7 +48,7 @@ def command() -> Iterator[None]:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with contextlib.ExitStack() as stack:
-            if int(os.getenv("RANK", 0)) > 0:
+            if int(os.getenv("WORLD_SIZE", 1)) > 1 and int(os.getenv("RANK", 0)) > 0:
                 stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
                 stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
             yield
@@ -153,9 +155,10 @@ def train_parser(doc: str | None, method_name: str | None) -> Parser:
     add("--data", type=_data_source, help="the data set: demo, cifar-fs, fc100 or a folder (default: demo)")
     add(
         "--preset",
-        choices=("paper", "small", "tuned"),
-        help="a set of settings: the paper's; small ones, for minutes on a laptop; or our own recipe, for hours on a "
-        "CPU (default: small on the demo set, otherwise paper)",
+        choices=("paper", "small", "tuned", "transfer"),
+        help="a set of settings. paper: the paper's. small: for minutes on a laptop. tuned: our own recipe, for hours "
+        "on a CPU. transfer: a short schedule, for --init on your own classes (default: small on the demo set, "
+        "otherwise paper)",
     )
     add(
         "--out",
@@ -168,21 +171,21 @@ def train_parser(doc: str | None, method_name: str | None) -> Parser:
     presets: Mapping[str, Mapping[str, object]] = {}
     if method_name:
         method = METHODS[method_name]
-        first, second = method.PHASES
-        dataclasses_of_settings += [method.FirstSettings, method.Settings]
-        presets = method.PRESETS
-        exceptions = f"you give --phase {first}" + (" or the data has other classes" if method.CLASS_WEIGHTS else "")
+        # The paper's settings come first, and then our additions. Each class of them is a group of flags.
+        dataclasses_of_settings += filter(dataclasses.is_dataclass, reversed(method.Settings.__mro__))
+        presets = recipes.PRESETS[method_name]
         add(
             "--phase",
-            choices=method.PHASES,
+            choices=(method.first, method.second),
             help="train only this phase; --epochs, --batch-size and --lr then apply to it (default: both phases)",
         )
         add(
             "--init",
             type=_absolute,
             metavar="RUN",
-            help=f"start from the weights in this checkpoint file, or from the {first} weights in this run folder "
-            f"(default: random weights). Training then skips {first}, unless {exceptions}. "
+            help=f"start from the weights in this checkpoint file, or from the {method.first} weights in this run "
+            f"folder (default: random weights). Weights that were trained here on other classes go through both "
+            f"phases. On their own data, {method.first} is skipped unless you ask for it with --phase. "
             "--epochs, --batch-size and --lr apply to the first phase that is trained",
         )
 
@@ -207,7 +210,7 @@ def _add_settings(settings: type, presets: Mapping[str, Mapping[str, object]], g
         values += [f"{preset}: {_show(changes[name])}" for preset, changes in presets.items() if name in changes]
         help_text = f"{field.metadata.get('help', '')} [{'; '.join(values)}]"
         its_group = leading if name in _LEADING_SETTINGS else group
-        its_group.add_argument(flag(name), help=help_text, **_argparse_options(types[name]))
+        its_group.add_argument(flag(name), help=help_text.replace("%", "%%"), **_argparse_options(types[name]))
 
 
 def _argparse_options(kind: Any) -> Values:
@@ -315,7 +318,7 @@ def evaluate_parser(doc: str | None, classifiers: Sequence[str]) -> Parser:
         "--one-view",
         action="store_true",
         help="do not average an image's features with those of its mirror image, even if the run has "
-        "--mirror-pooling; this is how the papers score",
+        "--mirror-pooling. This is how the papers score, and how photos are always labelled",
     )
     add(
         "--class-depth",

@@ -11,20 +11,18 @@ from .methods import Weights
 from .runs import Run
 
 
+def held_out_per_class(train: data.Split, phase: methods.PhaseRecord) -> np.ndarray:
+    """How many images of each training class the phase holds back."""
+    return (np.bincount(train.labels) * phase.held_out).astype(int)
+
+
 def make_batches(run: Run, name: str) -> tuple[data.Batches, data.Split]:
     """This process's batches for the phase `name`, and the training images that the phase holds back."""
-    feed = methods.feed_of(run.method, name, run.settings)
-    train = run.splits["train"]
-    held_out_per_class = (np.bincount(train.labels) * feed.held_out).astype(int)
-    is_held_out = train.places() < held_out_per_class[train.labels]
-
-    views = [data.View(**view, mirror=run.run_settings.mirror) for view in feed.views]
-    episode = None
-    if feed.shot:
-        episode = (feed.way or run.run_settings.way, feed.shot + feed.queries)
+    phase, train = run.plan[name], run.splits["train"]
+    is_held_out = train.places() < held_out_per_class(train, phase)[train.labels]
     rank, world = processes.ranks()
     batches = data.Batches(
-        train.subset(~is_held_out), views, feed.batch_size, episode, run.run_settings.seed, rank, world
+        train.subset(~is_held_out), phase.views, phase.batch_size, phase.episode, run.run_settings.seed, rank, world
     )
     return batches, train.subset(is_held_out)
 
@@ -47,29 +45,28 @@ def find_start(run: Run, name: str) -> Start:
     path = runs.last_file(run.folder, name)
     last = checkpoints.read_checkpoint(path) if path.exists() else None
     if last and last["step"] > 0:
-        return _resume(run, last)
+        return _resume(last)
 
-    parent = run.method.parent(name, run.settings)
+    parent = run.plan[name].parent
     parent_file = runs.phase_file(run.folder, parent) if parent else None
     if parent_file:
         return _start_from_parent(run, name, checkpoints.read_checkpoint(parent_file))
 
-    # A checkpoint of step 0 still has the weights of --init, so it can stand in if that is gone.
-    init = run.init or last
-    has_other_classes = run.record["new_classes"]
-    if init is None and run.record["run"]["init"]:
-        raise Refusal(f"{name} starts from {run.record['run']['init']}, which is gone: give --init")
-    if parent and (init is None or has_other_classes):
-        raise Refusal(f"{run.folder} has no {parent} checkpoint: train that, or give an --init of these classes")
-    if init is None:
-        return Start(candidates=[{}])
-    return _start_from(run, name, init, has_other_classes)
+    init_path = run.record["run"]["init"]
+    if init_path:
+        init = run.init or last  # a checkpoint of step 0 still has the weights of --init
+        if init is None:
+            raise Refusal(f"{name} starts from {init_path}, which is gone or has changed: give --init")
+        return _start_from(run, name, init, run.record["new_classes"])
+    if parent:
+        raise Refusal(f"{run.folder} has no {parent} checkpoint: train that, or give --init")
+    return Start(candidates=[{}])
 
 
-def _resume(run: Run, last: Checkpoint) -> Start:
+def _resume(last: Checkpoint) -> Start:
     # The state in "training" replaces all weights. A phase is still built as it was at first, because
     # which weights it is given can decide which of them it freezes.
-    weights = _without_classifier(run, last["model"]) if last["new_classifier"] else last["model"]
+    weights = _without_classifier(last["model"]) if last["new_classifier"] else last["model"]
     return Start(
         [weights],
         last["history"],
@@ -84,21 +81,22 @@ def _resume(run: Run, last: Checkpoint) -> Start:
 def _start_from_parent(run: Run, name: str, parent: Checkpoint) -> Start:
     start = _start_from(run, name, parent, has_other_classes=False)
     if run.init:  # it may have weights that the parent phase had no place for, such as DCAP's attention
-        from_init = _without_classifier(run, run.init["model"])
+        from_init = _without_classifier(run.init["model"])
         start.candidates = [from_init | weights for weights in start.candidates]
     return start
 
 
 def _start_from(run: Run, name: str, checkpoint: Checkpoint, has_other_classes: bool) -> Start:
     models = {"model": checkpoint["model"], "teacher": checkpoint.get("teacher", {})}
-    candidates = [models[kind] for kind in run.method.starting_candidates(name, run.settings) if models[kind]]
+    candidates = [models[kind] for kind in run.plan[name].starts_from if models[kind]]
 
     classifier_is_untrained = checkpoint["new_classifier"] and checkpoint["step"] == 0
     new_classifier = has_other_classes or classifier_is_untrained
     if new_classifier:
-        candidates = [_without_classifier(run, weights) for weights in candidates]
+        candidates = [_without_classifier(weights) for weights in candidates]
     return Start(candidates, checkpoint["history"], new_classifier)
 
 
-def _without_classifier(run: Run, weights: Weights) -> Weights:
-    return {name: weight for name, weight in weights.items() if not name.startswith(run.method.CLASS_WEIGHTS)}
+def _without_classifier(weights: Weights) -> Weights:
+    """Leave out DCAP's classifier, which has a row for each training class. A cascade has no such weights."""
+    return {name: weight for name, weight in weights.items() if not name.startswith("classifier.")}

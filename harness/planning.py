@@ -3,110 +3,66 @@
 A run has three dataclasses of settings: the method's own `Settings`, the `RunSettings` that all
 methods share, and the `Machine`, which says only how it is carried out.
 
-A folder that already holds checkpoints is resumed. It remembers its flags, so only --out has to be
-typed again. `--init` is different: it starts a new run from another run's weights.
+A new run's settings are its preset's, then those of `--init`, then the flags. A folder that already
+holds checkpoints is resumed with the stored settings, so only --out has to be typed again.
 """
 
 import argparse
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 import torch
 
-from . import Refusal, benchmarks, checkpoints, cli, data, methods, phases, processes, provenance, readers, runs, say
+from . import Refusal, benchmarks, checkpoints, cli, data, phases, processes, provenance, recipes, runs, say
 from .checkpoints import Checkpoint, RunInfo, RunRecord, SeenData
-from .methods import METHODS, Method, Settings, Values
+from .methods import METHODS, Method, Settings, shot_of
 from .provenance import Splits
 from .runs import Run
-from .settings import Machine, RunSettings, fill, names_in
+from .settings import Machine, RunSettings, Values, fill, names_in
 
-
-def settle(args: argparse.Namespace) -> Run:
-    """Turn a command line into a run. Whatever is wrong with it is refused here, before any training."""
-    device, workers = processes.start(args.device, args.workers)
-    machine = fill(Machine, cli.given_flags(args))
-    request = _read_request(args)
-
-    # Loading the data needs the settings, for the size of the images and of the tasks.
-    draft_settings, draft_run_settings = _resolve_settings(request)
-    splits, classes = _load_data(request, draft_settings, draft_run_settings, machine)
-    seen = _record_seen_data(request, splits, classes)
-
-    # With --init, the first phase is skipped unless the data has new classes. --epochs, --batch-size and --lr apply
-    # to the first phase that is trained. So resolve the settings again, now that we know which phase that is.
-    phase_names = _choose_phases(request, draft_settings, draft_run_settings, seen)
-    request = _aim_flags_at(phase_names[0], request)
-    request = _inherit_no_mirror(request, splits["train"])
-    settings, run_settings = _resolve_settings(request)
-
-    run = Run(
-        folder=request.folder,
-        method=request.method,
-        settings=settings,
-        run_settings=run_settings,
-        machine=machine,
-        device=device,
-        workers=workers,
-        dtype=processes.choose_precision(machine.precision, device),
-        splits=splits,
-        phases=phase_names,
-        init=request.init,
-        record=_make_record(request, settings, run_settings, classes, seen),
-    )
-    if request.previous:
-        _check_same_run(request, request.previous, run)
-    for name in phase_names:
-        _check_phase(run, name)
-    return run
-
-
-# ---- 1. What was asked for -------------------------------------------------------------------------
+_AIMED = ("epochs", "batch_size", "lr")  # these flags apply to the first phase that the command trains
 
 
 @dataclass(frozen=True)
-class _Request:
-    """The command line, with the checkpoints that it points at."""
+class _Command:
+    """What was typed."""
 
     method_name: str
     only_phase: str | None  # the value of --phase
     folder: Path
-    folder_was_named: bool  # whether --out was given
-    previous: Checkpoint | None  # the latest checkpoint in the folder, if the run is being resumed
-    init: Checkpoint | None  # the checkpoint that --init names
-    typed: Values  # the flags of this command that define a run; flags such as --device do not
-    earlier_flags: Values  # the defining flags that earlier commands gave for this run
-    inherited: Values  # the settings that come with the weights of --init
+    flags: Values  # those that define a run; flags such as --device do not
+    machine: Machine
+    device: torch.device
+    workers: int
 
     @property
     def method(self) -> Method:
         return METHODS[self.method_name]
 
     @property
-    def flags(self) -> Values:
-        return self.earlier_flags | self.typed
+    def split_names(self) -> list[str]:
+        return ["train", "val", "test"] if self.machine.report == "test" else ["train", "val"]
 
 
-def _read_request(args: argparse.Namespace) -> _Request:
-    method = METHODS[args.method]
-    defining = ["preset", "data", "data_dir", "init", *names_in(method.Settings, RunSettings)]
-    typed = _select(cli.given_flags(args), defining)
+def settle(args: argparse.Namespace) -> Run:
+    """Turn a command line into a run. Whatever is wrong with it is refused here, before any training."""
+    device, workers = processes.start(args.device, args.workers)
+    given = cli.given_flags(args)
+    defining = ["preset", "data", "data_dir", "init", *names_in(METHODS[args.method].Settings, RunSettings)]
+    flags = {name: value for name, value in given.items() if name in defining}
+    folder = args.out or Path("runs", f"{args.method}-{Path(_data_of(flags)).name}-{_preset_of(flags)}")
+    command = _Command(args.method, args.phase, folder, flags, fill(Machine, given), device, workers)
 
-    folder = args.out or Path("runs", f"{args.method}-{Path(_data_of(typed)).name}-{_preset_of(typed)}")
-    previous = _previous_checkpoint(folder, args.method)
-    earlier_flags = _select(previous["run"].get("flags", {}), defining) if previous else {}
-
-    # The --init of an earlier command may have been deleted since. An --init that is typed now must exist.
-    flags = earlier_flags | typed
-    init = None
-    if "init" in typed or ("init" in earlier_flags and Path(earlier_flags["init"]).exists()):
-        init = _init_checkpoint(Path(flags["init"]), args.method)
-    inherited = _inherited_settings(init, flags) if init else {}
-    return _Request(args.method, args.phase, folder, bool(args.out), previous, init, typed, earlier_flags, inherited)
-
-
-def _select(values: Values, names: list[str]) -> Values:
-    return {name: value for name, value in values.items() if name in names}
+    previous = runs.latest_checkpoint(folder)
+    if previous is None:
+        run = _start(command)
+    else:
+        _check_folder(command, previous, was_named=bool(args.out))
+        run = _resume(command, previous)
+    _check(run)
+    return run
 
 
 def _data_of(flags: Values) -> str:
@@ -117,267 +73,295 @@ def _preset_of(flags: Values) -> str:
     return flags.get("preset", "small" if _data_of(flags) == "demo" else "paper")
 
 
-def _previous_checkpoint(folder: Path, method_name: str) -> Checkpoint | None:
-    if not runs.phase_files(folder):
-        return None
-    previous = runs.open_run(folder)
-    if previous["method"] != method_name:
-        raise Refusal(f"{folder} holds a run of {previous['method']}: choose another --out")
-    return previous
+# ---- 1. A new run ----------------------------------------------------------------------------------
 
 
-def _init_checkpoint(path: Path, method_name: str) -> Checkpoint:
+def _start(command: _Command) -> Run:
+    flags, method = command.flags, command.method
+    init = _open_init(Path(flags["init"]), command.method_name) if "init" in flags else None
+    source, data_dir = _data_of(flags), flags.get("data_dir", data.DATA_DIR)
+    dataset = provenance.open_data(source, command.split_names, data_dir, flags.get("class_depth"), init)
+    is_own_data = init is not None and provenance.is_own_data(init, dataset)
+    if init and is_own_data:
+        # Keep its split, or classes that it was trained on could become test classes.
+        dataset = dataset.with_split(init["classes"]).without_missing_classes()
+
+    # The settings, from the weakest source to the strongest.
+    values = _preset_values(command) | {"class_depth": dataset.class_depth}
+    if init:
+        values |= _inherited(init, is_own_data)
+    values |= {name: value for name, value in flags.items() if name not in _AIMED}
+    if values.get("mirror") is False:  # a mirror image is another class, as with b and d, so it is not averaged in
+        values["mirror_pooling"] = flags.get("mirror_pooling", False)
+    settings, run_settings = fill(method.Settings, values), fill(RunSettings, values)
+
+    splits = _decode(command, dataset, settings, run_settings)
+    seen = provenance.of_new_run(splits, init, is_own_data)
+
+    # Two things had to wait for the data: which phase is trained first, and whether a batch must shrink to fit.
+    skips_first_phase = init is not None and not seen["new_classes"]
+    names = _phase_names(command, settings, run_settings, skips_first_phase)
+    flags = _aim_flags(command, names[0])
+    changes = _shrunk_to_fit(method, settings, run_settings, splits["train"], flags)
+    settings = fill(method.Settings, asdict(settings) | changes | flags)
+    record = _make_record(command, flags, settings, run_settings, dataset, seen, notes=[])
+    return _make_run(command, settings, run_settings, splits, names, init, record)
+
+
+def _preset_values(command: _Command) -> Values:
+    name = _preset_of(command.flags)
+    values = recipes.PRESETS[command.method_name][name]
+    if name == "small" and _data_of(command.flags) == "demo":
+        return values | recipes.DEMO[command.method_name]
+    return values
+
+
+def _open_init(path: Path, method_name: str) -> Checkpoint:
     """Read --init. A run's folder means its first phase or, if it lacks that, its final model."""
-    first_phase = METHODS[method_name].PHASES[0]
-    init = runs.open_run(runs.phase_file(path, first_phase) or path)
+    init = runs.open_run(runs.phase_file(path, METHODS[method_name].first) or path)
     if init["method"] != method_name:
         raise Refusal(f"--init needs weights of {method_name}, and {init['path']} holds weights of {init['method']}")
     return init
 
 
-def _inherited_settings(init: Checkpoint, flags: Values) -> Values:
-    """The settings that come with the weights of --init. A flag that contradicts their architecture is refused."""
-    method, settings = METHODS[init["method"]], checkpoints.settings_of(init)
-    architecture = method.architecture(init["phase"], settings)
-    for name, value in architecture.items():
-        if name in flags and flags[name] != value:
-            raise Refusal(f"the weights of --init have {cli.as_flags({name: value})}: leave that flag out")
-    class_depth = provenance.class_depth_in(_data_of(flags), init)
-    return method.inherited(init["phase"], settings) | architecture | {"class_depth": class_depth}
+def _inherited(init: Checkpoint, is_own_data: bool) -> Values:
+    """The settings that come with the weights of --init."""
+    its_phase = checkpoints.plan_of(init)[init["phase"]]
+    values = its_phase.architecture | its_phase.inherited
+    if is_own_data and not init["run"]["mirror"]:
+        values["mirror"] = False
+    return values
 
 
-# ---- 2. The settings -------------------------------------------------------------------------------
+def _shrunk_to_fit(
+    method: Method, settings: Settings, run_settings: RunSettings, train: data.Split, flags: Values
+) -> Values:
+    """Smaller values for a preset's batches and tasks, where they exceed the data. What was typed never shrinks."""
+    class_sizes = np.bincount(train.labels)
+    _, process_count = processes.ranks()
+    limits: Values = {}
+    for name, phase in method.plan(settings, run_settings).items():
+        if phase.episode is None:
+            images = len(train) - int(phases.held_out_per_class(train, phase).sum())
+            if phase.batch_size > images >= process_count:
+                limits[f"{phase.prefix}batch_size"] = images - images % process_count
+            continue
+        way, images_per_class = phase.episode
+        if way > len(class_sizes) > 1:
+            limits["finetune_way"] = len(class_sizes)
+        most_queries = int(class_sizes.min()) - shot_of(name)
+        if images_per_class > class_sizes.min() and most_queries > 0:
+            queries = limits.get("finetune_queries", asdict(settings)["finetune_queries"])
+            limits["finetune_queries"] = tuple(min(count, most_queries) for count in queries)
+
+    changes = {name: value for name, value in limits.items() if name not in flags}
+    if changes:
+        say(f"note: to fit the training set, the run has {cli.as_flags(changes)}")
+    return changes
 
 
-def _resolve_settings(request: _Request) -> tuple[Settings, RunSettings]:
-    """Combine the sources of settings. From weakest to strongest: defaults, preset, --init, the folder, flags."""
-    method = request.method
-    overrides = request.inherited | _settings_from_folder(request) | request.typed
-
-    preset_name = _preset_of(request.flags)
-    preset = dict(method.PRESETS[preset_name])
-    if preset_name == "small" and _data_of(request.flags) == "demo":
-        preset |= method.DEMO
-    if overrides.get("mirror") is False:
-        # --no-mirror says that a mirror image is another class, as with b and d. So turn --mirror-pooling off too.
-        preset |= method.ONE_VIEW
-
-    values = preset | overrides
-    return fill(method.Settings, values), fill(RunSettings, values)
+# ---- 2. A resumed run ------------------------------------------------------------------------------
 
 
-def _settings_from_folder(request: _Request) -> Values:
-    """The settings that a resumed run keeps, even if a newer version of the code has changed its preset."""
-    if request.previous is None:
-        return {}
-    if _preset_of(request.flags) != _preset_of(request.earlier_flags):
-        # --preset has changed. Use the new preset's values, so that `_check_same_run` sees the difference and refuses.
-        return {}
-    return request.earlier_flags | _locked_settings(request, request.previous)
+def _check_folder(command: _Command, previous: Checkpoint, was_named: bool) -> None:
+    """Refuse a folder whose run the command cannot have meant."""
+    if previous["method"] != command.method_name:
+        raise Refusal(f"{command.folder} holds a run of {previous['method']}: choose another --out")
+    if was_named or command.only_phase:
+        return
+    # A command with fewer flags may mean a new run, which happens to have the same default folder.
+    repeated = {name.removeprefix(f"{command.method.second}_") for name in command.flags} | {"data_dir", "preset"}
+    omitted = {
+        name: value
+        for name, value in previous["run"]["flags"].items()
+        if name.removeprefix(f"{command.method.second}_") not in repeated
+    }
+    if omitted:
+        raise Refusal(f"{command.folder} holds a run with {cli.as_flags(omitted)}: give that too, or give --out")
 
 
-def _locked_settings(request: _Request, previous: Checkpoint) -> Values:
-    """The settings that a resumed run may not change, with their values in its `previous` checkpoint.
+def _resume(command: _Command, previous: Checkpoint) -> Run:
+    method, earlier_flags = command.method, previous["run"]["flags"]
+    settings, run_settings = checkpoints.settings_of(previous), fill(RunSettings, previous["run"])
+    skips_first_phase = runs.skipped_first_phase(previous)
+    typed = _aim_flags(command, _phase_names(command, settings, run_settings, skips_first_phase)[0])
 
-    Normally that is all of them. If --phase is given, the second phase's settings may change until it begins.
-    """
-    method = request.method
-    second_phase_has_begun = previous["phase"] != method.PHASES[0]
-    locked = method.FirstSettings if request.only_phase and not second_phase_has_begun else method.Settings
-    return _select({**previous["settings"], **previous["run"]}, names_in(locked, RunSettings))
+    # No setting may change. But with --phase, those of the second phase may, until it has begun.
+    is_second_phase_open = bool(command.only_phase) and previous["phase"] == method.first
+    locked = runs.recipe(previous, first_phase_only=is_second_phase_open) | {"preset": _preset_of(earlier_flags)}
+    differing = runs.differences(locked, typed)
+    if differing:
+        raise Refusal(
+            f"{command.folder} holds another run, with {cli.as_flags(differing)}: choose another --out "
+            f"(--init {command.folder} builds on its first phase)"
+        )
+    settings = fill(method.Settings, asdict(settings) | typed)
+    names = _phase_names(command, settings, run_settings, skips_first_phase)
+    init = _find_init_again(command, previous)
 
-
-def _aim_flags_at(phase: str, request: _Request) -> _Request:
-    """Make --epochs, --batch-size and --lr apply to `phase`. For fine-tuning, --lr becomes --finetune-lr.
-
-    If --finetune-lr was typed too, it wins.
-    """
-    typed = dict(request.typed)
-    for name in ("epochs", "batch_size", "lr"):
-        if name in typed:
-            value = typed.pop(name)
-            typed.setdefault(methods.setting_of(request.method, phase, name), value)
-    return replace(request, typed=typed)
-
-
-def _inherit_no_mirror(request: _Request, train: data.Split) -> _Request:
-    """If --init was trained on these images with --no-mirror, this run takes that flag too."""
-    init = request.init
-    if init and not init["run"]["mirror"] and provenance.was_trained_on(init, train):
-        return replace(request, inherited=request.inherited | {"mirror": False})
-    return request
+    flags = earlier_flags | typed
+    source, data_dir = _data_of(flags), flags.get("data_dir", data.DATA_DIR)
+    dataset = provenance.open_data(source, command.split_names, data_dir, run_settings.class_depth, previous)
+    dataset = dataset.with_split(previous["classes"])
+    splits = _decode(command, dataset, settings, run_settings)
+    seen = provenance.of_resumed_run(splits, previous)
+    record = _make_record(command, flags, settings, run_settings, dataset, seen, previous["notes"])
+    return _make_run(command, settings, run_settings, splits, names, init, record)
 
 
-# ---- 3. The data -----------------------------------------------------------------------------------
+def _find_init_again(command: _Command, previous: Checkpoint) -> Checkpoint | None:
+    """The weights that a resumed run started from, whatever has become of the file that --init named."""
+
+    def opened_if_unchanged(path: Path) -> Checkpoint | None:
+        try:
+            init = _open_init(path, command.method_name)
+        except Refusal:
+            return None
+        is_unchanged = previous["init_weights"] in (None, checkpoints.fingerprint(init["model"]))
+        return init if is_unchanged else None
+
+    recorded, typed = previous["run"]["init"], command.flags.get("init")
+    if typed not in (None, recorded) and not (recorded and opened_if_unchanged(Path(typed))):
+        raise Refusal(f"{command.folder} did not start from {typed}: leave --init out, or choose another --out")
+    if not recorded:
+        return None
+
+    # The run keeps a copy. If that is missing, the original will do.
+    init = opened_if_unchanged(runs.init_file(command.folder)) or opened_if_unchanged(Path(typed or recorded))
+    if init is None:
+        say(f"note: {recorded} is gone or has changed, so the run goes on from its own checkpoints alone")
+    return init
 
 
-def _load_data(
-    request: _Request, settings: Settings, run_settings: RunSettings, machine: Machine
-) -> tuple[Splits, readers.SplitClasses]:
-    """The splits that the run uses, decoded; and the classes of all three splits."""
-    sides = _sides_needed(request.method, settings, run_settings)
-    names = ["train", "val", "test"] if machine.report == "test" else ["train", "val"]
-    source = _data_of(request.flags)
-    data_dir = request.flags.get("data_dir", data.DATA_DIR)
-    processes.on_rank_zero(data.locate, source, data_dir)  # only one process may download the data
-
-    # For data that comes with no split, we choose the training, validation and test classes ourselves. Reuse the
-    # earlier run's choice, or classes that the weights were trained on could become test classes. If some of
-    # those classes are gone, a new run goes on without them, but a resumed run is refused.
-    earlier = request.previous or request.init
-    earlier_split = earlier["classes"] if earlier else None
-    splits, classes = data.load_splits(
-        source,
-        names,
-        data_dir,
-        earlier_split,
-        run_settings.class_depth,
-        classes_may_be_missing=request.previous is None,
-    )
-    for name in names[1:]:
-        benchmarks.check_tasks(splits[name], name, run_settings.way, run_settings.images_per_class)
-
-    for name in names:
-        cache_bytes = 0 if name == "test" else machine.cache_gb * 2**30  # the test images are needed only at the end
-        splits[name] = splits[name].decoded(sides[name], cache_bytes)
-    if run_settings.train_images:
-        splits["train"] = splits["train"].subset(splits["train"].places() < run_settings.train_images)
-    _describe(splits)
-    return splits, classes
+# ---- 3. What both paths share ----------------------------------------------------------------------
 
 
-def _sides_needed(method: Method, settings: Settings, run_settings: RunSettings) -> dict[str, int]:
-    """For each split, the shorter side to which its images can shrink without blurring any crop of them."""
-    phase_names = method.phase_names(settings, run_settings.shot)
-    with torch.random.fork_rng(devices=[]):  # planning must not use up the caller's random numbers
-        model = method.make_model(phase_names[0], settings, classes=1)
-    test_side = round(model.image_size / model.test_crop)
-
-    views = [data.View(**view) for name in phase_names for view in methods.feed_of(method, name, settings).views]
-    train_side = max(view.side_needed() for view in views)
-    return {"train": max(train_side, test_side), "val": test_side, "test": test_side}
-
-
-def _describe(splits: Splits) -> None:
-    for name, split in splits.items():
-        say(f"{name}: {len(split.classes)} classes, {len(split):,} images of {benchmarks.source_size(split.summary)}")
-    if splits["train"].pixels is None:
-        say("note: images are read from their files at each step; a larger --cache-gb would keep them in memory")
-
-
-def _record_seen_data(request: _Request, splits: Splits, classes: readers.SplitClasses) -> SeenData:
-    """Record all the data that the weights will have seen, and check the held-out splits against it."""
-    if request.previous:
-        seen = provenance.of_resumed_run(splits, request.previous)
-    else:
-        seen = provenance.of_new_run(splits, classes, request.init)
-    for name, split in splits.items():
-        if name != "train":
-            for note in provenance.leaks(seen, split, name):
-                say(f"note: {note}")
-    return seen
-
-
-# ---- 4. The phases ---------------------------------------------------------------------------------
-
-
-def _choose_phases(request: _Request, settings: Settings, run_settings: RunSettings, seen: SeenData) -> list[str]:
-    """The phases that this command trains. The second phase may have several parts, such as finetune-1shot."""
-    first, second = request.method.PHASES
-    all_phases = request.method.phase_names(settings, run_settings.shot)
-    later_phases = [name for name in all_phases if name != first]
-    if request.only_phase == first:
-        if first not in all_phases:
+def _phase_names(command: _Command, settings: Settings, run_settings: RunSettings, skips_first: bool) -> list[str]:
+    """The phases that the command trains. The second phase may have several parts, such as finetune-1shot."""
+    first, second = command.method.first, command.method.second
+    names = list(command.method.plan(settings, run_settings))
+    if command.only_phase == first:
+        if first not in names:
             raise Refusal(f"these settings have no {first} phase")
         return [first]
-    if request.only_phase == second or _init_replaces_first_phase(request, seen):
-        return later_phases
-    return all_phases
+    if command.only_phase == second or skips_first:
+        return [name for name in names if name != first]
+    return names
 
 
-def _init_replaces_first_phase(request: _Request, seen: SeenData) -> bool:
-    """Is the first phase skipped, because the weights of --init take its place?"""
-    if "init" not in request.flags:
-        return False
-    if seen["new_classes"]:  # DCAP's first phase has to train a classifier for these classes
-        return False
-    if "init" in request.typed:
-        return True
-    # We are resuming a run that began with --init. If its folder has a first-phase checkpoint, it
-    # trained that phase itself, so the phase must not be skipped.
-    has_own_first_phase = runs.phase_file(request.folder, request.method.PHASES[0]) is not None
-    return not has_own_first_phase
+def _aim_flags(command: _Command, phase: str) -> Values:
+    """The flags, with those of `_AIMED` applying to `phase`. So --lr may become --finetune-lr, unless that is typed."""
+    prefix = "" if phase == command.method.first else f"{command.method.second}_"
+    aimed = {name: command.flags[name] for name in _AIMED if name in command.flags}
+    if aimed:
+        say(f"{cli.as_flags(aimed)}: for {phase}, which is the first phase that this command trains")
+    others = {name: value for name, value in command.flags.items() if name not in aimed}
+    return {prefix + name: value for name, value in aimed.items()} | others
+
+
+def _decode(command: _Command, dataset: data.Dataset, settings: Settings, run_settings: RunSettings) -> Splits:
+    """The splits that the run uses. Their images shrink as far as they can without blurring any crop."""
+    splits = {name: dataset.split(name) for name in command.split_names}
+    for name in command.split_names[1:]:
+        benchmarks.check_tasks(splits[name], name, run_settings.way, run_settings.images_per_class)
+
+    plan = command.method.plan(settings, run_settings).values()
+    test_side = max(phase.test_side for phase in plan)
+    crop_side = max(view.side_needed() for phase in plan for view in phase.views)
+    for name, split in splits.items():
+        side = max(crop_side, test_side) if name == "train" else test_side
+        cache_gb = 0 if name == "test" else command.machine.cache_gb  # the test images are needed only at the end
+        splits[name] = split.decoded(side, cache_gb * 2**30)
+    if run_settings.train_images:
+        splits["train"] = splits["train"].subset(splits["train"].places() < run_settings.train_images)
+    return splits
+
+
+def _make_run(
+    command: _Command,
+    settings: Settings,
+    run_settings: RunSettings,
+    splits: Splits,
+    names: list[str],
+    init: Checkpoint | None,
+    record: RunRecord,
+) -> Run:
+    return Run(
+        folder=command.folder,
+        method=command.method,
+        machine=command.machine,
+        device=command.device,
+        workers=command.workers,
+        dtype=processes.choose_precision(command.machine.precision, command.device),
+        settings=settings,
+        run_settings=run_settings,
+        splits=splits,
+        phases=names,
+        init=init,
+        record=record,
+    )
 
 
 def _make_record(
-    request: _Request, settings: Settings, run_settings: RunSettings, classes: readers.SplitClasses, seen: SeenData
+    command: _Command,
+    flags: Values,
+    settings: Settings,
+    run_settings: RunSettings,
+    dataset: data.Dataset,
+    seen: SeenData,
+    notes: list[str],
 ) -> RunRecord:
     """What each of the run's checkpoints will say about it."""
-    flags = request.flags
-    inputs = dict(data=_data_of(flags), data_dir=flags.get("data_dir", data.DATA_DIR), init=flags.get("init"))
+    inputs: dict[str, Any] = dict(
+        data=_data_of(flags), data_dir=flags.get("data_dir", data.DATA_DIR), init=flags.get("init")
+    )
     return {
         **seen,
         "format": checkpoints.FORMAT,
-        "method": request.method_name,
+        "method": command.method_name,
         "settings": asdict(settings),
         "run": cast(RunInfo, dict(asdict(run_settings), **inputs, flags=flags)),
-        "classes": classes,
+        "classes": dataset.classes,
         "source": checkpoints.source_hash(),
-        "notes": request.previous["notes"] if request.previous else [],
+        "notes": notes,
     }
 
 
-# ---- 5. Last checks --------------------------------------------------------------------------------
+# ---- 4. Last checks --------------------------------------------------------------------------------
 
 
-def _check_same_run(request: _Request, previous: Checkpoint, run: Run) -> None:
-    """Refuse to resume if the command describes another run than the one in its folder."""
-    # Without --out or --phase, resume only if the command repeats the earlier flags. Otherwise the user may
-    # have meant a new run, which happens to have the same default folder.
-    if not request.folder_was_named and not request.only_phase:
-        repeated_or_exempt = [*request.typed, "data_dir", "preset"]
-        omitted = {name: value for name, value in request.earlier_flags.items() if name not in repeated_or_exempt}
-        if omitted:
-            raise Refusal(f"{run.folder} holds a run with {cli.as_flags(omitted)}: give that too, or give --out")
+def _check(run: Run) -> None:
+    """Describe the data, and refuse a run that could not be trained, or whose test would be unfair."""
+    for name, split in run.splits.items():
+        say(f"{name}: {len(split.classes)} classes, {len(split):,} images of {benchmarks.source_size(split.summary)}")
+        for note in provenance.leaks(run.record, split, name) if name != "train" else []:
+            say(f"note: {note}")
+    if run.splits["train"].pixels is None:
+        say("note: images are read from their files at each step; a larger --cache-gb would keep them in memory")
 
-    now = asdict(run.settings) | asdict(run.run_settings)
-    differing = {name: value for name, value in _locked_settings(request, previous).items() if now[name] != value}
-    if differing:
-        raise Refusal(
-            f"{run.folder} holds another run, with {cli.as_flags(differing)}: choose another --out "
-            f"(--init {run.folder} builds on its first phase)"
-        )
-    if request.init and not _started_from(previous, request.init):
-        raise Refusal(f"{run.folder} did not start from the weights that --init now has: choose another --out")
+    for name in run.phases:
+        if run.init:
+            _check_init_fits(run, name, run.init)
+        _check_batches(run, name)
+        last = runs.last_file(run.folder, name)
+        if runs.best_file(run.folder, name).exists() and not last.exists():
+            raise Refusal(f"{run.folder} has a result but no {last.name} to resume from: choose another --out")
 
 
-def _started_from(previous: Checkpoint, init: Checkpoint) -> bool:
-    if not previous["run"]["init"]:
-        return False
-    if previous["init_weights"] is None:  # the oldest checkpoints have no hash to check, so assume that it did
-        return True
-    return previous["init_weights"] == checkpoints.fingerprint(init["model"])
+def _check_init_fits(run: Run, name: str, init: Checkpoint) -> None:
+    its_architecture = checkpoints.plan_of(init)[init["phase"]].architecture
+    conflicts = runs.differences(its_architecture, run.plan[name].architecture)
+    if conflicts:
+        raise Refusal(f"the weights of --init have {cli.as_flags(conflicts)}: leave that flag out")
 
 
-def _check_phase(run: Run, name: str) -> None:
-    """Refuse a phase whose batches cannot be made, whose --init is gone, or whose result would be overwritten."""
+def _check_batches(run: Run, name: str) -> None:
     batches, _ = phases.make_batches(run, name)
-    batch_flag = cli.flag(methods.setting_of(run.method, name, "batch_size"))
+    prefix = run.plan[name].prefix
+    batch_flag = cli.flag(f"{prefix}batch_size")
     if batches.batch_size % batches.world:
         raise Refusal(f"{batches.world} processes cannot share a batch of {batches.batch_size}: change {batch_flag}")
     if batches.episode:
-        way, images_per_class = batches.episode
-        flag_prefix = f"{run.method.PHASES[1]}-"  # so that an error names --finetune-way, and not --way
-        benchmarks.check_tasks(batches.split, "train", way, images_per_class, flag_prefix)
+        benchmarks.check_tasks(batches.split, "train", *batches.episode, flag_prefix=prefix)
     elif batches.batch_size > len(batches.split):
         raise Refusal(f"a batch exceeds the {len(batches.split)} training images: lower {batch_flag}")
-
-    # If --init is a second-phase checkpoint, some of its weights, such as DCAP's attention, are not in this run's
-    # first-phase checkpoint. So that file is needed until this phase has saved its own.
-    needs_init = run.record["init_phase"] not in (None, run.method.PHASES[0])
-    if needs_init and run.init is None and not runs.phase_file(run.folder, name):
-        raise Refusal(f"{name} starts from {run.record['run']['init']}, which is gone: give --init")
-
-    last = runs.last_file(run.folder, name)
-    if runs.best_file(run.folder, name).exists() and not last.exists():
-        raise Refusal(f"{run.folder} has a result but no {last.name} to resume from: choose another --out")

@@ -9,10 +9,12 @@ import re
 import signal
 import sys
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,15 +27,43 @@ from . import Refusal, data
 
 def start(name: str | None = None, workers: int | None = None) -> tuple[torch.device, int]:
     """Choose this process's device and its number of loader workers. Under torchrun, connect to the others."""
+    _check_launcher()
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise Refusal(f"--device must be cpu, cuda or cuda:N, and not {name}")
     device = _start_cpu() if name == "cpu" else _start_cuda(first_card=int(name.partition(":")[2] or 0))
 
     if int(os.getenv("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"  # gloo carries the CPU's tensors
-        dist.init_process_group(backend, timeout=timedelta(hours=2))  # the others wait while rank 0 downloads
+        _connect(device)
     return device, _default_workers(device) if workers is None else workers
+
+
+def _check_launcher() -> None:
+    """Refuse to be one of several processes that do not know of each other."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):  # a new worker is importing the user's script
+        sys.exit(1)  # `check_workers_can_start` tells the user why
+    for variable in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):  # srun's and mpirun's
+        if os.getenv(variable, "1") != "1" and "WORLD_SIZE" not in os.environ:
+            raise Refusal(
+                f"several processes were started without torchrun ({variable} is {os.environ[variable]}): start one "
+                "torchrun on each node, as docs/training.md shows, or set WORLD_SIZE=1 if these are separate runs"
+            )
+
+
+def _connect(device: torch.device) -> None:
+    missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+    if missing:
+        raise Refusal(f"WORLD_SIZE is set, but {missing[0]} is not: start the processes with torchrun")
+    timeout = timedelta(hours=2)  # the others wait while rank 0 downloads
+    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
+
+    # torchrun's store outlives a dead attempt, and still has its addresses, so each attempt gets its own prefix.
+    # But nodes that meet by an --rdzv-id count their restarts separately, and would not agree on one.
+    if os.getenv("GROUP_WORLD_SIZE") == "1" or os.getenv("TORCHELASTIC_RUN_ID") == "none":
+        attempt = os.getenv("TORCHELASTIC_RESTART_COUNT")
+        store = dist.PrefixStore(f"attempt {attempt}", store)  # type: ignore[attr-defined]
+    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"  # gloo carries the CPU's tensors
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
 
 
 def _start_cpu() -> torch.device:
@@ -137,10 +167,26 @@ def on_rank_zero(work: Callable[..., object], *arguments: Any) -> None:
     stop_together(failure)
 
 
+def check_shared_folder(folder: Path) -> None:
+    """Refuse processes that do not all see the same `folder`. They would start from different checkpoints."""
+    if ranks()[1] == 1:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    marker = folder / gather(f".{uuid.uuid4().hex}")[0]
+    on_rank_zero(marker.touch)
+    seen_by = gather(marker.exists())
+    on_rank_zero(marker.unlink)
+    if not all(seen_by):
+        raise Refusal(
+            f"process {seen_by.index(False)} sees another {folder} than process 0: all nodes must share --out"
+        )
+
+
 # ---- Signals ---------------------------------------------------------------------------------------
 
-# These are sent by Ctrl-C, by a cluster's scheduler, and by a terminal that closes.
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
+# These are sent by Ctrl-C, by a terminal that closes, and by a cluster's scheduler, before its time limit or at it.
+_STOP_NAMES = "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGTERM"
+_STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
 
 
 def _ignore_signals(_: int) -> None:
@@ -188,6 +234,19 @@ def _start_method() -> str:
     """How workers are started. Python 3.14's default is a fork server, which a SIGTERM to the job would kill."""
     user_wants_spawn = multiprocessing.get_start_method(allow_none=True) == "spawn"
     return "fork" if sys.platform == "linux" and not user_wants_spawn else "spawn"
+
+
+def check_workers_can_start(workers: int) -> None:
+    """Try one worker that does nothing. If a real one died while starting, the loader could wait for it for ever."""
+    if workers and _start_method() == "spawn":
+        trial = multiprocessing.get_context("spawn").Process()
+        trial.start()
+        trial.join()
+        if trial.exitcode:
+            raise Refusal(
+                "loader workers cannot start, because each runs your script again: put its work under "
+                '`if __name__ == "__main__":`, or give --workers 0'
+            )
 
 
 @contextlib.contextmanager

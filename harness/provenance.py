@@ -8,18 +8,62 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from . import Refusal, checkpoints, data, readers, say
+from . import Refusal, checkpoints, data, processes, readers, say
 from .checkpoints import Checkpoint, SeenData
-from .methods import METHODS
 
 Splits = dict[str, data.Split]
+
+# ---- Is this the weights' own data? ----------------------------------------------------------------
+
+
+def open_data(
+    source: str, names: list[str], data_dir: str, class_depth: int | None, checkpoint: Checkpoint | None
+) -> data.Dataset:
+    """Open the data on which a checkpoint's weights will be trained or scored, for the splits in `names`."""
+    processes.on_rank_zero(data.locate, source, data_dir)  # only one process may download the data
+    if checkpoint is None:
+        return data.open_dataset(source, names, data_dir, class_depth or 1)
+    known_classes = {name for classes in checkpoint["classes"].values() for name in classes}
+    return data.open_dataset(source, names, data_dir, class_depth or _class_depth_in(source, checkpoint), known_classes)
+
+
+def _class_depth_in(source: str, checkpoint: Checkpoint) -> int:
+    """The checkpoint's --class-depth if `source` has folders such as its Greek/alpha; otherwise 1."""
+    depth = checkpoint["run"]["class_depth"]
+    if depth == 1:
+        return 1
+    one_class = glob.escape(checkpoint["classes"]["train"][0])
+    # Look a few folders down, past split folders and the like. Unlike "**", a "*" follows links.
+    patterns = ["*/" * level + one_class for level in range(5)]
+    return depth if any(any(Path(source).glob(pattern)) for pattern in patterns) else 1
+
+
+def is_own_data(checkpoint: Checkpoint, dataset: data.Dataset) -> bool:
+    """Were the weights trained on this data? It must have the same class names, and mostly the same images.
+
+    Training and evaluation both ask this, and nothing else. A folder that has lost a few classes still counts.
+    """
+    their_classes = set(checkpoint["classes"]["train"])
+    our_classes = set(dataset.with_split(checkpoint["classes"]).without_missing_classes().classes["train"])
+    if not our_classes <= their_classes or len(our_classes) <= len(their_classes) / 2:
+        return False
+    if "train" not in checkpoint["digests"]:  # with no record of the images, the names must do
+        return True
+
+    # An even sample of the images is enough. Either side may be a small part of the other, as with --train-images.
+    train = dataset.of_classes(our_classes)
+    smaller_count = min(len(train), checkpoint["images"])
+    stride = max(smaller_count // 200, 1)
+    sample = train.subset(np.arange(0, len(train), stride)).decoded(side=64, cache_bytes=0)
+    shared_count = stride * np.isin(sample.digests, checkpoint["digests"]["train"]).sum()
+    return bool(shared_count > smaller_count / 2)
+
 
 # ---- What a run has seen ---------------------------------------------------------------------------
 
 
-def of_new_run(splits: Splits, classes: readers.SplitClasses, init: Checkpoint | None) -> SeenData:
+def of_new_run(splits: Splits, init: Checkpoint | None = None, is_own_data: bool = False) -> SeenData:
     """What the weights of a new run will have seen: its own data, and all that its `init` saw."""
     train, val = splits["train"], splits["val"]
     seen = SeenData(
@@ -27,10 +71,9 @@ def of_new_run(splits: Splits, classes: readers.SplitClasses, init: Checkpoint |
         surveys={name: split.summary for name, split in splits.items()},
         trained_on=sorted(train.classes),
         chosen_on=sorted(val.classes),
-        digests={"train": torch.tensor(train.digests).unique(), "val": torch.tensor(val.digests).unique()},
+        digests={name: torch.tensor(splits[name].digests).unique() for name in ("train", "val")},
         outside_data=None,
         init_weights=None,
-        init_phase=None,
         new_classes=False,
     )
     if init is None:
@@ -41,12 +84,15 @@ def of_new_run(splits: Splits, classes: readers.SplitClasses, init: Checkpoint |
     for name, digests in init["digests"].items():
         seen["digests"][name] = torch.cat([seen["digests"][name], digests]).unique()
     seen["init_weights"] = checkpoints.fingerprint(init["model"])
-    seen["init_phase"] = init["phase"]
 
-    has_class_weights = bool(METHODS[init["method"]].CLASS_WEIGHTS)
-    seen["new_classes"] = has_class_weights and not was_trained_on(init, train)
+    # An imported ViT has learnt from far more data than any run here, so it takes the place of stage 1.
+    is_imported_vit = init["method"] == "hct" and not init["trained_on"]
+    has_same_classes = is_own_data and init["classes"]["train"] == train.classes
+    seen["new_classes"] = not has_same_classes and not is_imported_vit
+
     seen["outside_data"] = init["outside_data"]
-    if not init["outside_data"] and _saw_other_data(init, splits, classes):
+    saw_more_images = len(train) < 0.9 * init["images"]
+    if not init["outside_data"] and (not has_same_classes or saw_more_images):
         seen["outside_data"] = Path(init["run"]["data"] or "").name
     return seen
 
@@ -56,14 +102,14 @@ def of_resumed_run(splits: Splits, previous: Checkpoint) -> SeenData:
     train = splits["train"]
     changed = [name for name in ("train", "val") if is_another_copy(previous, splits[name], name)]
     if (previous["classes"]["train"], previous["images"]) != (train.classes, len(train)):
-        changed.append("train")  # checkpoints of format 1 have no summaries, so this is their only check
+        changed.append("train")
     if changed:
         raise Refusal(
             f"the {changed[0]} images have changed, or are other data than the run's, which had "
             f"{previous['images']} training images: restore them, or choose another --out"
         )
 
-    now = of_new_run(splits, previous["classes"], init=None)
+    now = of_new_run(splits)
     return SeenData(
         images=now["images"],
         surveys=previous["surveys"] | now["surveys"],
@@ -72,49 +118,13 @@ def of_resumed_run(splits: Splits, previous: Checkpoint) -> SeenData:
         digests=previous["digests"] or now["digests"],
         outside_data=previous["outside_data"],
         init_weights=previous["init_weights"],
-        init_phase=previous["init_phase"],
         new_classes=previous["new_classes"],
     )
 
 
 def is_another_copy(checkpoint: Checkpoint, split: data.Split, name: str) -> bool:
-    """Does `split` differ from the split `name` that the checkpoint's run recorded?"""
+    """Does `split` differ at all from the split `name` that the checkpoint's run recorded?"""
     return name in checkpoint["surveys"] and checkpoint["surveys"][name] != split.summary
-
-
-def was_trained_on(checkpoint: Checkpoint, train: data.Split) -> bool:
-    """Is `train` the checkpoint's training set, give or take some images? The same names may hide other images."""
-    if checkpoint["classes"]["train"] != train.classes:
-        return False
-    theirs = checkpoint["digests"].get("train")
-    if theirs is None:  # before format 3, only the names were stored
-        return True
-    ours = np.unique(train.digests)
-    return len(np.intersect1d(theirs, ours)) >= 0.9 * min(len(theirs), len(ours))
-
-
-def _saw_other_data(init: Checkpoint, splits: Splits, classes: readers.SplitClasses) -> bool:
-    """Was `init` trained or validated on more than a little data that is not part of this run's?"""
-    our_classes = set().union(*classes.values())
-    if init["classes"]["train"] != classes["train"] or not our_classes.issuperset(init["chosen_on"]):
-        return True
-    comparable_splits = [name for name in init["digests"] if init["classes"][name] == classes[name]]
-    return any(_fraction_within(init["digests"][name], splits[name]) < 0.9 for name in comparable_splits)
-
-
-def _fraction_within(digests: Tensor, split: data.Split) -> float:
-    return float(np.isin(digests, split.digests).mean())
-
-
-def class_depth_in(source: str, checkpoint: Checkpoint) -> int:
-    """The checkpoint's --class-depth if `source` has its classes, wherever that data now lies; otherwise 1."""
-    depth = checkpoint["run"]["class_depth"]
-    if depth == 1:
-        return 1
-    one_class = glob.escape(checkpoint["classes"]["train"][0])
-    # Look a few folders down, past split folders and the like. Unlike "**", a "*" follows links.
-    patterns = ["*/" * level + one_class for level in range(5)]
-    return depth if any(any(Path(source).glob(pattern)) for pattern in patterns) else 1
 
 
 # ---- Leaks -----------------------------------------------------------------------------------------

@@ -4,8 +4,7 @@ import json
 import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import torch
@@ -45,6 +44,7 @@ class Recorder:
         self.pending: list[dict[str, Tensor]] = []  # each step's losses since the last line, still on the device
         self.last_line_time = time.monotonic()
         self.start_time = self.last_line_time - start.seconds
+        processes.on_rank_zero(_set_later_phases_aside, run, name)
         processes.on_rank_zero(self._rewind, start.step)
 
     # ---- The log
@@ -108,22 +108,36 @@ class Recorder:
 
     # ---- Checkpoints
 
-    def save(self, step: int, scores: Scores | None, parent: Phase | None = None) -> None:
-        """Write the last checkpoint and, if its `scores` are the best so far, the best checkpoint.
+    def save(
+        self, step: int, scores: Scores | None = None, may_be_best: bool = False, parent: Phase | None = None
+    ) -> None:
+        """Write the best checkpoint, if these `scores` win, and then the last one. A tie goes to the later model.
 
-        At step 0, the model of the `parent` phase may be saved in the place of this phase's own.
+        After a kill between the two writes, the run resumes from its earlier last checkpoint, and repeats both.
+        At step 0, the scores may be those of the `parent` phase's model, which is then saved in the place of ours.
         """
         is_best = False
         if scores:
             self._log(step, scores)
             self._say(step, ", ".join(f"{name} {np.round(np.array(score), 2)}" for name, score in scores.items()))
-            is_best = self._compete(step, float(np.mean(scores["validation"])))
+            mean_score = float(np.mean(scores["validation"]))
+            is_best = may_be_best and mean_score >= self.best
+            self.best = mean_score if is_best else self.best
 
-        models = (parent or self.phase).eval().export()
-        checkpoint: Checkpoint = {
-            **self.run.record,  # type: ignore[typeddict-item]  # with **, mypy wants the optional keys too
+        checkpoint = self._checkpoint(parent or self.phase, step, scores)
+        if parent:
+            checkpoint["model_phase"] = self.run.method.first
+        if is_best:
+            processes.on_rank_zero(files.write, runs.best_file(self.run.folder, self.name), checkpoint)
+        checkpoint["training"] = self.training_state()
+        processes.on_rank_zero(files.write, runs.last_file(self.run.folder, self.name), checkpoint)
+
+    def _checkpoint(self, phase: Phase, step: int, scores: Scores | None) -> Checkpoint:
+        models = phase.eval().export()
+        content: dict[str, Any] = {
+            **self.run.record,
+            **{kind: model.state_dict() for kind, model in models.items()},  # "model", and perhaps "teacher"
             "phase": self.name,
-            "model": models["model"].state_dict(),
             "probe": checkpoints.probe(models["model"]),
             "step": step,
             "steps": self.phase.steps,
@@ -133,73 +147,25 @@ class Recorder:
             "hardware": processes.hardware(self.run.device),
             "history": self.history,
             "new_classifier": self.new_classifier,
+            **(scores or {}),
         }
-        self.phase.train()
-        if scores:
-            checkpoint.update(scores)  # type: ignore[typeddict-item]  # mypy wants the types to be equal
-        if "teacher" in models:
-            checkpoint["teacher"] = models["teacher"].state_dict()
-        if parent:
-            checkpoint["model_phase"] = methods.ancestors(self.run.method, self.name, self.run.settings)[0]
-        processes.on_rank_zero(self._write, checkpoint, is_best)
-
-    def _compete(self, step: int, score: float) -> bool:
-        """Is this the phase's best validation score? A tie goes to the later model, which has learnt more."""
-        is_best = score >= self.best
-        ends_an_epoch = step % self.phase.epoch_steps == 0 or step == self.phase.steps
-        if ends_an_epoch:
-            self.best = max(score, self.best)
-            return is_best
-
-        # This validation comes from --max-steps. Where a run was paused must not change its final result,
-        # so the score is not remembered. It counts only against the starting weights, within the first epoch.
-        start_was_validated = self.best >= 0
-        return is_best and start_was_validated and step < self.phase.epoch_steps
-
-    def _write(self, checkpoint: Checkpoint, is_best: bool) -> None:
-        best = runs.best_file(self.run.folder, self.name)
-        last = runs.last_file(self.run.folder, self.name)
-        resumable: Checkpoint = {**checkpoint, "training": self.training_state()}
-
-        if not last.exists():
-            # A best checkpoint with no last one could not be resumed. If a kill comes between these two
-            # writes, `finish_first_save` makes up for the second.
-            files.write(last, resumable)
-            if is_best:
-                files.write(best, checkpoint)
-            return
-
-        if is_best or not best.exists():  # later phases were built on the checkpoint that is now replaced
-            self._set_later_phases_aside()
-        if is_best:  # this goes first: after a kill between the two, the run repeats these steps and both writes
-            files.write(best, checkpoint)
-        files.write(last, resumable)
-
-    def _set_later_phases_aside(self) -> None:
-        """Rename the checkpoints of the phases that are built on this one, so that they start again."""
-        run = self.run
-        for later in runs.phase_files(run.folder):
-            if self.name in methods.ancestors(run.method, later, run.settings):
-                for path in run.folder.glob(f"{later}-*.pt"):
-                    old = path.rename(path.with_suffix(f".{time.time_ns()}.old"))
-                    say(f"note: {self.name} has trained further, so {later} is out of date, and is kept as {old}")
+        phase.train()
+        return cast(Checkpoint, content)
 
 
-def finish_first_save(folder: Path, name: str) -> None:
-    """If a kill came between the first two writes of the phase `name`, write the best checkpoint that is missing."""
-    best, last = runs.best_file(folder, name), runs.last_file(folder, name)
-    if best.exists() or not last.exists():
-        return
-    checkpoint = checkpoints.read_checkpoint(last)
-    if checkpoint["validation"] and np.mean(checkpoint["validation"]) == checkpoint["best"]:
-        del checkpoint["training"]
-        checkpoints.write_checkpoint(best, checkpoint)
+def _set_later_phases_aside(run: Run, name: str) -> None:
+    """The phase `name` is about to train further. Rename the checkpoints that were built on it, so they start again."""
+    for later in run.plan:
+        if name in methods.ancestors(run.plan, later):
+            for path in run.folder.glob(f"{later}-*.pt"):
+                old = path.rename(path.with_suffix(f".{time.time_ns()}.old"))
+                say(f"note: {name} trains further, so {later} is out of date, and is kept as {old}")
 
 
 def _extended_history(run: Run, name: str, phase: Phase, start: Start) -> dict[str, list[HistoryEntry]]:
     """The history, with a new entry if the phase `name` now goes on in another way than before."""
     entry = HistoryEntry(
-        batch_size=methods.feed_of(run.method, name, run.settings).batch_size,
+        batch_size=run.plan[name].batch_size,
         lr=phase.lr,
         processes=processes.ranks()[1],
         accumulate=run.machine.accumulate,

@@ -78,7 +78,7 @@ class Prediction(TypedDict, total=False):
     path: str
     label: str | None  # None if its score is below --min-score
     score: float
-    scores: dict[str, float]  # of every class, the best first
+    scores: dict[str, float]  # of the best classes, or of all; the best comes first
     filed_as: str  # in a leave-one-out check, the class that the example was given as
     error: str  # why the image could not be read
 
@@ -86,7 +86,7 @@ class Prediction(TypedDict, total=False):
 def model_info(checkpoint: Checkpoint, run: str | Path, teacher: bool = False) -> ModelInfo:
     """Describe the default stage of a checkpoint, which was opened from the folder or file `run`."""
     notes = list(checkpoint["notes"])
-    if checkpoint["step"] == 0 and checkpoint["steps"] > 0:
+    if checkpoint["step"] == 0 and checkpoint["validation"]:
         notes.append(f"{checkpoint['phase']} never beat its starting point on validation, so these are those weights")
     if checkpoints.code_has_changed(checkpoint):
         notes.append(CODE_HAS_CHANGED)
@@ -133,6 +133,8 @@ def add_caveats(row: Result, other: Result, name: object) -> None:
     caveats = [note for note in other["notes"] if note not in row["notes"]] + other["unfinished"]
     if other["outside_data"]:
         caveats.append(f"its weights saw outside data: {other['outside_data']}")
+    if other["training"]["init"] != row["training"]["init"]:
+        caveats.append(f"it started from {other['training']['init'] or 'random weights'}")
     if other["stage"] != row["stage"]:
         caveats.append(f"it is scored at stage {other['stage']}, its best on validation")
     row["notes"] += [f"{name}: {caveat}" for caveat in caveats]
@@ -205,9 +207,12 @@ def _comparison_remarks(row: Result) -> list[str]:
 
 def print_labels(rows: list[Prediction]) -> None:
     """Print predictions, with the runners-up that their `scores` hold."""
-    shows_runners_up = len(rows[0]["scores"]) > 1
+    shows_runners_up = any(len(row.get("scores", {})) > 1 for row in rows)
     lines = [["path", "label", "score", "runners-up"]]
     for row in rows:
+        if "error" in row:
+            lines.append([row["path"], "(unreadable)", "", ""])
+            continue
         runners_up = [f"{name} {score:.3f}" for name, score in row["scores"].items() if name != row["label"]]
         lines.append([row["path"], row["label"] or "(none)", f"{row['score']:.3f}", ", ".join(runners_up)])
     _print_columns(lines if shows_runners_up else [line[:3] for line in lines])
@@ -221,7 +226,7 @@ def print_check(rows: list[Prediction], classes: list[str]) -> None:
     print("Each example, labelled by the others:")
     lines = [["class", "right", "accuracy"]]
     for name in classes:
-        accuracy = f"{100 * right[name] / totals[name]:.1f}" if totals[name] else "one example, so none to leave out"
+        accuracy = f"{100 * right[name] / totals[name]:.1f}" if totals[name] else "one picture, so none to leave out"
         lines.append([name, f"{right[name]} of {totals[name]}", accuracy])
     _print_columns(lines)
 

@@ -12,7 +12,7 @@ import torch
 from . import Refusal, checkpoints, data, methods, say
 from .checkpoints import Checkpoint, RunRecord
 from .methods import METHODS, Method, Settings
-from .settings import Machine, RunSettings
+from .settings import Machine, RunSettings, Values, names_in
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,21 @@ class Run:
 
     folder: Path
     method: Method
-    settings: Settings  # the method's own
-    run_settings: RunSettings  # those that all methods share
     machine: Machine
     device: torch.device
     workers: int
     dtype: torch.dtype  # the precision of training
+    settings: Settings  # the method's own
+    run_settings: RunSettings  # those that all methods share
     splits: dict[str, data.Split]
     phases: list[str]  # those that this command trains
-    init: Checkpoint | None  # the checkpoint that --init names
+    init: Checkpoint | None  # the checkpoint that --init named
     record: RunRecord
+
+    @property
+    def plan(self) -> methods.Plan:
+        """The records of all the run's phases, whether or not this command trains them."""
+        return self.method.plan(self.settings, self.run_settings)
 
 
 # ---- Checkpoint files ------------------------------------------------------------------------------
@@ -46,6 +51,19 @@ def last_file(folder: Path, phase: str) -> Path:
     return folder / f"{phase}-last.pt"
 
 
+def init_file(folder: Path) -> Path:
+    """Where a run keeps a copy of its --init, so that it no longer depends on that file."""
+    return folder / "init.pt"
+
+
+def keep_init(run: Run) -> None:
+    """When a run begins, write its `init_file`."""
+    if run.init and not phase_files(run.folder):
+        copy = run.init.copy()
+        copy.pop("training", None)
+        checkpoints.write_checkpoint(init_file(run.folder), copy)
+
+
 def phase_file(folder: Path, phase: str) -> Path | None:
     """A phase's best checkpoint, or its last if it has no best yet, or None if it has neither."""
     for path in (best_file(folder, phase), last_file(folder, phase)):
@@ -56,14 +74,9 @@ def phase_file(folder: Path, phase: str) -> Path | None:
 
 def phase_files(folder: Path, shot: int = 1) -> dict[str, Path]:
     """The `phase_file` of each phase in `folder`. The first is the one to evaluate with `shot` examples a class."""
-    phases = {path.stem.rpartition("-")[0] for path in folder.glob("*-*.pt")}
-    paths = {}
-    for method in METHODS.values():
-        for phase in method.serving_order(phases, shot):
-            path = phase_file(folder, phase)
-            if path:
-                paths[phase] = path
-    return paths
+    names = {path.stem.rpartition("-")[0] for path in folder.glob("*-*.pt")}
+    paths = {name: phase_file(folder, name) for name in methods.serving_order(names, shot)}
+    return {name: path for name, path in paths.items() if path}
 
 
 def file_to_evaluate(run: str | Path, shot: int = 1) -> Path:
@@ -74,6 +87,39 @@ def file_to_evaluate(run: str | Path, shot: int = 1) -> Path:
 def open_run(run: str | Path, shot: int = 1) -> Checkpoint:
     """Read the `file_to_evaluate`."""
     return checkpoints.read_checkpoint(file_to_evaluate(run, shot))
+
+
+def latest_checkpoint(folder: Path) -> Checkpoint | None:
+    """The most recent word on the run in `folder`, or None if it holds no run."""
+    for name, path in phase_files(folder).items():
+        last = last_file(folder, name)
+        return checkpoints.read_checkpoint(last if last.exists() else path)
+    return None
+
+
+def skipped_first_phase(checkpoint: Checkpoint) -> bool:
+    """Did the checkpoint's run take the weights of --init in the place of training its first phase?"""
+    first = METHODS[checkpoint["method"]].first
+    if not checkpoint["run"]["init"] or checkpoint["new_classes"] or checkpoint["phase"] == first:
+        return False
+    return phase_file(checkpoint["path"].parent, first) is None
+
+
+# ---- Are two runs the same? ------------------------------------------------------------------------
+# Resuming, averaging seeds and `tools.reproduce` all ask this in one way: by the `differences` of two recipes.
+
+
+def recipe(record: RunRecord, first_phase_only: bool) -> Values:
+    """The settings that shape a run, or only those that shape its first phase."""
+    method = METHODS[record["method"]]
+    values: Values = {**record["settings"], **record["run"]}
+    names = names_in(method.FirstSettings if first_phase_only else method.Settings, RunSettings)
+    return {name: values[name] for name in names}
+
+
+def differences(ours: Values, theirs: Values) -> Values:
+    """Our values, wherever both sides have one and the two differ."""
+    return {name: value for name, value in ours.items() if theirs.get(name, value) != value}
 
 
 # ---- The log ---------------------------------------------------------------------------------------
@@ -107,27 +153,21 @@ def unfinished_phases(checkpoint: Checkpoint, is_whole_run: bool) -> list[str]:
 
     If the checkpoint stands for a whole run, the phases that should have followed it count too.
     """
-    method, settings = METHODS[checkpoint["method"]], checkpoints.settings_of(checkpoint)
-    path, phase = checkpoint["path"], checkpoint["phase"]
-    # The best checkpoint may be from any step, so only the log shows how far a phase came.
-    steps_reached = {entry["phase"]: entry["step"] for entry in read_log(path.parent)}
-    if "training" in checkpoint and not is_whole_run:  # the user asked for PHASE-last.pt itself
-        steps_reached[phase] = checkpoint["step"]
+    plan, folder, phase = checkpoints.plan_of(checkpoint), checkpoint["path"].parent, checkpoint["phase"]
+    earlier_files = [phase_file(folder, name) for name in reversed(methods.ancestors(plan, phase))]
+    behind = [checkpoints.read_checkpoint(path) for path in earlier_files if path] + [checkpoint]
+    logged_steps = {entry["phase"]: entry["step"] for entry in read_log(folder)}
 
-    steps_planned = {phase: checkpoint["steps"]}
-    for ancestor in methods.ancestors(method, phase, settings):
-        its_file = phase_file(path.parent, ancestor)
-        if its_file:
-            steps_planned = {ancestor: checkpoints.read_checkpoint(its_file)["steps"], **steps_planned}
+    sentences = []
+    for each in behind:
+        name, planned = each["phase"], each["steps"]
+        # A best checkpoint may be from any step, so only the log shows how far its phase came.
+        reached = each["step"] if "training" in each else logged_steps.get(name, planned)
+        if reached < planned:
+            sentences.append(f"{name} stopped at step {reached} of {planned}, before the end of its schedule")
 
-    sentences = [
-        f"{name} stopped at step {steps_reached[name]} of {planned}, before the end of its schedule"
-        for name, planned in steps_planned.items()
-        if steps_reached.get(name, planned) < planned
-    ]
     is_import = checkpoint["steps"] == 0
-    all_phases = method.phase_names(settings, checkpoint["run"]["shot"])
-    is_built_on = any(method.parent(name, settings) == phase for name in all_phases)
+    is_built_on = any(record.parent == phase for record in plan.values())
     if is_whole_run and is_built_on and not is_import:
         sentences.append(f"the run ends with {phase}: the phase after it has not been trained")
     return sentences

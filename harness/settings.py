@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from . import Refusal, dcap
 
+Values = dict[str, Any]  # the values of settings or flags, by name
 _setting = dcap.setting
 _Dataclass = TypeVar("_Dataclass")
 

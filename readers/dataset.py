@@ -8,27 +8,17 @@ counted in a note. If no source gives a split, we draw one.
 import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import folders, matching, tables
 from .folders import Tree
 from .messages import Refusal, say
-from .names import (
-    PICKLE_SUFFIXES,
-    SPLITS,
-    Row,
-    SplitClasses,
-    class_name,
-    comparable,
-    is_number,
-    mentions_a_split,
-    split_named,
-)
+from .names import PICKLE_SUFFIXES, SPLITS, Row, SplitClasses, class_name, comparable, is_number, spellings, split_named
 
 
 @dataclass(frozen=True)
-class Dataset:
+class Labelled:
     """The labelled images of a folder."""
 
     labels: dict[str, str]  # each image file's class
@@ -36,21 +26,15 @@ class Dataset:
     is_our_split: bool  # whether we drew the split, because the data came with none
     notes: list[str]  # what a result should say about how the folder was read
 
-    def without_missing_classes(self) -> "Dataset":
-        """The same, without the classes of an earlier run's split that have no images here."""
-        present = set(self.labels.values())
-        classes = {split: [name for name in names if name in present] for split, names in self.classes.items()}
-        return replace(self, classes=classes)
 
-
-def read_dataset(root: Path, wanted: Sequence[str], depth: int, recorded: SplitClasses) -> Dataset:
+def read_dataset(root: Path, wanted: Sequence[str], depth: int, known_classes: Collection[str] = ()) -> Labelled:
     """Read the folder `root`. `wanted` lists the splits that are needed; ["all"] means every class.
 
-    Class folders lie `depth` folders deep. `recorded` is the split of an earlier run, or is empty.
+    Class folders lie `depth` folders deep. Labels that are among a run's `known_classes` stay exactly as they are.
     """
     every_class = "all" in wanted
     layout = _find_layout(Tree(root), depth)
-    sources = _read_sources(layout, wanted, recorded)
+    sources = _read_sources(layout, wanted, known_classes)
     labels = _agree_on_labels(sources, layout.tree)
     if not labels:
         raise _explain_missing_labels(layout)
@@ -58,13 +42,15 @@ def read_dataset(root: Path, wanted: Sequence[str], depth: int, recorded: SplitC
     classes = _agree_on_splits(sources, labels, may_overlap=every_class)
     is_our_split = not classes and not every_class
     if is_our_split:
-        classes = _split_ourselves(set(labels.values()), recorded, layout)
+        classes = _draw_split(set(labels.values()))
+        if layout.unread():
+            layout.notes.append(f"we found no split, and drew one{layout.unread()}")
     elif not every_class:  # leave out the classes that are in no split
         in_a_split = set().union(*classes.values())
         labels = {file: label for file, label in labels.items() if label in in_a_split}
 
     in_order = {split: sorted(sorted(classes.get(split, [])), key=comparable) for split in SPLITS}
-    return Dataset(labels, in_order, is_our_split, _report(layout, labels))
+    return Labelled(labels, in_order, is_our_split, _report(layout, labels))
 
 
 def read_examples(root: Path, depth: int = 1, known_classes: Collection[str] = ()) -> list[Row]:
@@ -74,7 +60,7 @@ def read_examples(root: Path, depth: int = 1, known_classes: Collection[str] = (
     layout = _find_layout(Tree(root), depth, may_be_wrapped=not known_classes)
     if len(layout.split_folders) > 1:
         raise Refusal(f"{root} holds splits, not classes: give one of them, such as {layout.split_folders[-1]}")
-    labels = _agree_on_labels(_read_sources(layout, ["all"], {}), layout.tree)
+    labels = _agree_on_labels(_read_sources(layout, ["all"], known_classes), layout.tree)
     labels = labels or _label_loose_images(layout, known_classes)
     _report(layout, labels)
     return [Row(file, label) for file, label in labels.items()]
@@ -84,7 +70,7 @@ def _label_loose_images(layout: "_Layout", known_classes: Collection[str]) -> di
     """Label images that have neither class folders nor a table."""
     top, files = layout.top, layout.tree.images_under[layout.top]
     if not files:
-        raise Refusal(f"{top} holds no images")
+        raise Refusal(f"{top} holds no images{layout.unread()}")
     if top != layout.tree.root:  # the root holds a single folder, and that is a class
         folders.check_class_folders(layout.tree, top.parent, 1, [])
         return dict.fromkeys(files, class_name(top.name))
@@ -93,13 +79,14 @@ def _label_loose_images(layout: "_Layout", known_classes: Collection[str]) -> di
     folder_name = class_name(top.resolve().name)
     # For a new classifier, each file is a class. When adding to a classifier, the folder (owl/) is one class.
     # But if the folder's name is new and some file has a known class's name (cat.png), each file is a class.
-    is_adding = bool(known_classes)
-    files_are_named_by_class = any(name in known_classes for name in by_file_name.values())
-    is_one_class = folder_name in known_classes or not files_are_named_by_class
-    if is_adding and is_one_class:
-        say(f"note: {top} has no class folders, so its {len(files):,} images are added as one class, {folder_name}")
+    known = set(map(comparable, known_classes))
+    files_are_named_by_class = any(comparable(name) in known for name in by_file_name.values())
+    is_one_class = comparable(folder_name) in known or not files_are_named_by_class
+    loose = f"note: {top} has no class folders, so"
+    if known and is_one_class:
+        say(f"{loose} its {len(files):,} images are added as one class, {folder_name}{layout.unread()}")
         return dict.fromkeys(files, folder_name)
-    say(f"note: {top} has no class folders, so each of its {len(files):,} images is a class, named after its file")
+    say(f"{loose} each of its {len(files):,} images is a class, named after its file{layout.unread()}")
     return by_file_name
 
 
@@ -114,15 +101,22 @@ class _Layout:
     top: Path  # the folder that holds the class folders, or the split folders
     depth: int  # how many folders deep a class folder lies
     split_folders: list[Path]
-    tables: list[Path]
+    tables: list[tables.Table]
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def table_paths(self) -> list[Path]:
+        return [table.path for table in self.tables]
+
+    def unread(self) -> str:
+        return folders.name_unread(self.tree, self.table_paths)
 
 
 def _find_layout(tree: Tree, depth: int, may_be_wrapped: bool = True) -> _Layout:
     has_split_lists = any(map(tables.is_named_after_a_split, tree.other_files))
     top = folders.find_top(tree, has_split_lists) if may_be_wrapped else tree.root
     split_folders = folders.find_split_folders(tree, top)
-    return _Layout(tree, top, depth, split_folders, tables.find_tables(tree, top, bool(split_folders)))
+    return _Layout(tree, top, depth, split_folders, tables.read_tables(tree, top, bool(split_folders)))
 
 
 # ---- 2. Read each source ---------------------------------------------------------------------------
@@ -130,21 +124,28 @@ def _find_layout(tree: Tree, depth: int, may_be_wrapped: bool = True) -> _Layout
 _Sources = dict[str, list[Row]]  # the rows of each source, by the name that messages use for it
 
 
-def _read_sources(layout: _Layout, wanted: Sequence[str], recorded: SplitClasses) -> _Sources:
+def _read_sources(layout: _Layout, wanted: Sequence[str], known_classes: Collection[str]) -> _Sources:
     """The rows that the folders' names give, and those that each table gives."""
     every_class = "all" in wanted
-    folder_rows = _read_folders(layout, every_class)
+    folder_rows = _spelt_alike(_read_folders(layout, every_class), set(), known_classes, layout.top)
     if not layout.tables:
         return {"the folders": folder_rows}
 
-    contents = [tables.read_table(path) for path in layout.tables]
     needed_splits = SPLITS if every_class else wanted
-    rows_by_table = _read_image_tables(contents, layout, folder_rows, needed_splits, recorded)
-    rows_by_table |= _read_class_tables(contents, folder_rows)
+    rows_by_table = _read_image_tables(layout, folder_rows, needed_splits, known_classes)
+    rows_by_table |= _read_class_tables(layout.tables, folder_rows)
 
     table_rows = [row for rows in rows_by_table.values() for row in rows]
     sources = {"the folders": _folder_rows_beside_tables(folder_rows, table_rows, every_class)}
+    layout.notes.extend(_overruled_folders(folder_rows, sources["the folders"], rows_by_table))
     return sources | {str(path): rows for path, rows in rows_by_table.items()}
+
+
+def _spelt_alike(rows: list[Row], classes: set[str], known_classes: Collection[str], source: object) -> list[Row]:
+    """The rows, with each label spelt as in `classes`. A label that a run already knows stays as it is."""
+    kept_as_they_are = _labels_of(rows).intersection(known_classes)
+    spelling = spellings((row.label for row in rows), classes | kept_as_they_are, source)
+    return [row._replace(label=spelling[row.label]) for row in rows]
 
 
 def _read_folders(layout: _Layout, every_class: bool) -> list[Row]:
@@ -159,7 +160,7 @@ def _read_folders(layout: _Layout, every_class: bool) -> list[Row]:
         parents = tree.image_folders(layout.top) if every_class else layout.split_folders
         rows = []
         for parent in parents:
-            folders.check_class_folders(tree, parent, layout.depth, layout.tables)
+            folders.check_class_folders(tree, parent, layout.depth, layout.table_paths)
             rows += folders.class_rows(tree, parent, layout.depth, split_named(parent.name))
 
     if not layout.tables and folders.classes_seem_deeper(rows):
@@ -168,30 +169,34 @@ def _read_folders(layout: _Layout, every_class: bool) -> list[Row]:
 
 
 def _read_image_tables(
-    contents: list[tables.Table],
-    layout: _Layout,
-    folder_rows: list[Row],
-    needed_splits: Collection[str],
-    recorded: SplitClasses,
+    layout: _Layout, folder_rows: list[Row], needed_splits: Collection[str], known_classes: Collection[str]
 ) -> dict[Path, list[Row]]:
     """The rows of each table that lists images."""
     index = matching.ImageIndex(layout.tree, has_class_folders=bool(folder_rows))
     folder_labels = {row.file: row.label for row in folder_rows}
     folder_splits = _split_of_each_image(layout)
-    recorded_classes = set().union(*recorded.values())
+    folder_classes = _labels_of(folder_rows)
 
-    rows_by_table = {}
-    for table in contents:
+    rows_by_table: dict[Path, list[Row]] = {}
+    for table in layout.tables:
         rows = matching.match_images(table, index, needed_splits)
         named_rows = matching.name_numbered_classes(rows, table, folder_labels)
         # `rows` still has any numbers as its labels. If an earlier run recorded the classes as 0, 1, 2 and not
         # by name, keep the numbers, so that its split still matches.
-        run_knows_numbers = _labels_of(rows) <= recorded_classes
-        run_knows_names = _labels_of(named_rows) <= recorded_classes
+        run_knows_numbers = _labels_of(rows).issubset(known_classes)
+        run_knows_names = _labels_of(named_rows).issubset(known_classes)
         keep_numbers = run_knows_numbers and not run_knows_names
         rows = matching.complete_labels(rows if keep_numbers else named_rows, folder_labels)
-        rows_by_table[table.path] = [row._replace(split=row.split or folder_splits.get(row.file, "")) for row in rows]
-    matching.check_labels(rows_by_table, _labels_of(folder_rows))
+        matching.check_labels(rows, table.path, folder_classes)
+        rows = _spelt_alike(rows, folder_classes, known_classes, table.path)
+        rows_by_table[table.path] = []
+        for file, label, split in rows:
+            rows_by_table[table.path].append(Row(file, label, split or folder_splits.get(file, "")))
+
+    # Two tables must not spell one class in two ways, either.
+    _spelt_alike(
+        [row for rows in rows_by_table.values() for row in rows], folder_classes, known_classes, layout.tree.root
+    )
     return rows_by_table
 
 
@@ -239,6 +244,19 @@ def _folder_rows_beside_tables(folder_rows: list[Row], table_rows: list[Row], ev
     return kept
 
 
+def _overruled_folders(folder_rows: list[Row], kept: list[Row], rows_by_table: dict[Path, list[Row]]) -> list[str]:
+    """A note if a table gives an image another class than the folder that it lies in."""
+    dropped = {row.file: row.label for row in set(folder_rows) - set(kept)}
+    for path, rows in rows_by_table.items():
+        for file, label, _ in rows:
+            if dropped.get(file, label) != label:
+                return [
+                    f"the classes come from {path.name}, and not from the folders: it puts an image of "
+                    f"{dropped[file]}/ in the class {label}. If the folders are the classes, move it out of the data"
+                ]
+    return []
+
+
 # ---- 3. Make the sources agree ---------------------------------------------------------------------
 
 
@@ -249,7 +267,7 @@ def _agree_on_labels(sources: _Sources, tree: Tree) -> dict[str, str]:
     for source, rows in sources.items():
         for file, label, _ in rows:
             first_label, first_source = first_claims.setdefault(tree.real_paths[file], (label, source))
-            if comparable(first_label) != comparable(label):
+            if first_label != label:
                 raise Refusal(f"{file} is in two classes: {first_label} by {first_source}, and {label} by {source}")
             labels.setdefault(file, label)
     return labels
@@ -258,23 +276,18 @@ def _agree_on_labels(sources: _Sources, tree: Tree) -> dict[str, str]:
 def _agree_on_splits(sources: _Sources, labels: dict[str, str], may_overlap: bool) -> SplitClasses:
     """Each split's classes. A class in two splits is refused, unless the splits `may_overlap`."""
     classes: dict[str, set[str]] = defaultdict(set)
-    first_claims: dict[str, tuple[str, str, str]] = {}  # for each class, its first spelling, split and source
+    first_claims: dict[str, tuple[str, str]] = {}  # for each class, its first split and the source that said so
     for source, rows in sources.items():
         for file, _, split in rows:
             if not split:
                 continue
             label = labels[file]
             classes[split].add(label)
-            first_label, first_split, first_source = first_claims.setdefault(comparable(label), (label, split, source))
+            first_split, first_source = first_claims.setdefault(label, (split, source))
             if split == first_split:
                 continue
 
             conflict = f"the class {label} is in both {first_split}, by {first_source}, and {split}, by {source}"
-            if label != first_label:
-                raise Refusal(
-                    f"{conflict}, and is also spelt {first_label}. If it is one class, use one spelling and one split. "
-                    "If they are two, rename one so that they differ by more than letter case"
-                )
             if is_number(label) and source != first_source:
                 raise Refusal(f"{conflict}, and its number may mean another class in each: give the classes names")
             if not may_overlap:
@@ -294,36 +307,24 @@ def _explain_missing_labels(layout: _Layout) -> Refusal:
         return Refusal(
             f"{root} holds splits, not classes, and {layout.split_folders[0]} has no labels: "
             "put its images in one folder for each class, or add a table with the columns filename,label"
+            f"{layout.unread()}"
         )
-    return Refusal(f"{root} holds neither class folders, nor a table of its images with the columns filename,label")
+    return Refusal(
+        f"{root} holds neither class folders, nor a table of its images with the columns filename,label"
+        f"{layout.unread()}"
+    )
 
 
 def _report(layout: _Layout, labels: dict[str, str]) -> list[str]:
     for note in layout.notes:
         say(f"note: {note}")
-    return layout.notes + folders.report_unused(layout.tree, labels, layout.tables)
+    return layout.notes + folders.report_unused(layout.tree, labels, layout.table_paths)
 
 
 # ---- 4. Draw a split, if the data has none ---------------------------------------------------------
 
 
-def _split_ourselves(classes: set[str], recorded: SplitClasses, layout: _Layout) -> SplitClasses:
-    """Reuse the `recorded` split if most of its classes are here. Otherwise draw a new one."""
-    recorded_classes = set().union(*recorded.values())
-    if len(recorded_classes & classes) > len(recorded_classes) / 2:
-        if classes - recorded_classes:
-            layout.notes.append(
-                f"{len(classes - recorded_classes)} classes are not in the run's split, and are left out"
-            )
-        return recorded
-
-    for path in layout.tree.other_files:
-        if _may_hold_a_split(path, classes, layout):
-            raise Refusal(
-                f"{path} may hold a split that we cannot read, so we will not draw a random one: turn it into lists "
-                "such as train.txt, val.txt and test.txt or, if it is not a split, rename it or move it out of the data"
-            )
-
+def _draw_split(classes: set[str]) -> SplitClasses:
     # Sorting by a hash is a shuffle that is the same on every machine.
     shuffled = sorted(classes, key=lambda name: hashlib.sha256(name.encode(errors="surrogateescape")).digest())
     # The benchmarks split 64 : 16 : 20. If there are enough classes, each part gets five, for 5-way tasks.
@@ -331,17 +332,3 @@ def _split_ourselves(classes: set[str], recorded: SplitClasses, layout: _Layout)
     val_end = max(round(0.16 * len(classes)), at_least)
     test_end = val_end + max(round(0.2 * len(classes)), at_least)
     return {"val": shuffled[:val_end], "test": shuffled[val_end:test_end], "train": shuffled[test_end:]}
-
-
-def _may_hold_a_split(path: Path, classes: set[str], layout: _Layout) -> bool:
-    """Might this file hold the official split, in a form that we did not read? Then we must not draw our own."""
-    if not tables.could_be_a_table(path) or not tables.is_outside_the_classes(path, layout.tree, layout.top):
-        return False
-    if mentions_a_split(path.stem):  # such as train_list.txt
-        return True
-    if comparable(path.suffix) == ".txt":  # a README may well mention the classes and the splits
-        return False
-    words = tables.words_in(path)
-    splits_named = set(map(split_named, words)) - {""}
-    classes_named = sum(tables.last_word(name) in words for name in classes)
-    return path not in layout.tables and len(splits_named) > 1 and classes_named > len(classes) / 2

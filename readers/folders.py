@@ -11,7 +11,7 @@ from .messages import Refusal, say
 from .names import Row, class_name, comparable, split_named
 
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
-_UNDECODABLE = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+_UNDECODABLE = ".heic .heif .hif .avif .jxl .jp2 .svg .psd .dng .cr2 .cr3 .nef .arw .raf .orf .rw2".split()
 
 
 class Tree:
@@ -28,6 +28,10 @@ class Tree:
     def image_folders(self, parent: Path) -> list[Path]:
         """The folders directly in `parent` that hold images, at any depth."""
         return [folder for folder in self.subfolders[parent] if self.images_under[folder]]
+
+    def undecodable_images(self) -> list[str]:
+        """The files that are pictures by their suffix, but in a format that we cannot decode."""
+        return [str(file) for file in self.other_files if comparable(file.suffix) in _UNDECODABLE]
 
     def _walk(self, folder: Path, ancestors: list[Path]) -> None:
         """Record `folder`. `ancestors` has the real path of every folder from the root down to it."""
@@ -68,12 +72,13 @@ def _holds_only_runs(folder: Path) -> bool:
     return bool(subfolders) and all(map(_holds_only_runs, subfolders))
 
 
-def expand(path: str | Path) -> list[str]:
+def expand(path: str | Path, keep_undecodable: bool = False) -> list[str]:
     """The images at any depth of the folder `path`. Any other path is returned as it is, to be opened later."""
     files = [str(path)]
     if os.path.isdir(path):
         tree = Tree(Path(path))
-        files = list(tree.real_paths) or files
+        undecodable = tree.undecodable_images() if keep_undecodable else []
+        files = [*tree.real_paths, *undecodable] or files
         report_unused(tree, files, tables=[])
     else:
         for note in _page_notes(files):
@@ -166,23 +171,36 @@ def classes_seem_deeper(rows: list[Row]) -> bool:
 
 def report_unused(tree: Tree, used: Collection[str], tables: Collection[Path]) -> list[str]:
     """Tell the user about all files but the `used` images and the `tables`. Returns the notes about images."""
-    notes = _page_notes(used)
-    unused = sorted(tree.real_paths.keys() - set(used))
+    notes, used = _page_notes(used), set(used)
+    unused = sorted(tree.real_paths.keys() - used)
     if unused:
         notes.append(f"{len(unused):,} images are in no class or split, and are left out, such as {unused[0]}")
-    undecodable = [str(file) for file in tree.other_files if comparable(file.suffix) in _UNDECODABLE]
+    undecodable = [file for file in tree.undecodable_images() if file not in used]
     if undecodable:
         examples = ", ".join(undecodable[:5])
         notes.append(f"{len(undecodable):,} images cannot be decoded, and are left out (save as JPEG): {examples}")
     for note in notes:
         say(f"note: {note}")
 
-    unread = [file for file in tree.other_files if file not in tables]
+    unread = [file for file in tree.other_files if file not in tables and str(file) not in used]
     kinds = Counter(comparable(file.suffix) or file.name for file in unread)
     if unread:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(10))
         say(f"note: {len(unread):,} other files under {tree.root} are not read: {counts}")
     return notes
+
+
+def name_unread(tree: Tree, tables: Collection[Path]) -> str:
+    """A sentence that names the files that were not read, or "". Labels or a split might lie in one of them."""
+    unread = [file for file in tree.other_files if file not in tables]
+    if not unread:
+        return ""
+    # One sheet of labels must not be hidden by a thousand sidecar files, so the rarest kinds come first.
+    kinds = Counter(file.suffix for file in unread)
+    unread.sort(key=lambda file: (kinds[file.suffix], len(file.parts)))
+    names = ", ".join(file.relative_to(tree.root).as_posix() for file in unread[:10])
+    others = f" and {len(unread) - 10:,} more" if len(unread) > 10 else ""
+    return f". These files were not read, since they are in no layout of docs/data.md: {names}{others}"
 
 
 def _page_notes(files: Collection[str]) -> list[str]:

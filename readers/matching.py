@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
 from .folders import Tree
 from .messages import Refusal
-from .names import Row, class_name, comparable, is_number, split_named
+from .names import Row, class_name, comparable, is_number
 from .tables import Table
 
 _MISSING_LABELS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None", "null", "NULL", "-1")  # as programs write them
@@ -75,10 +75,10 @@ def name_numbered_classes(rows: list[Row], table: Table, folder_labels: dict[str
 
     class_folders = [folder_labels.get(row.file, "") for row in rows]
     parent_folders = [class_name(Path(row.file).parent.name) for row in rows]
-    if _correspond(numbers, class_folders):
-        names = class_folders
-    elif _correspond(numbers, parent_folders) and len(set(numbers)) > 1:
-        names = parent_folders
+    if by_class_folder := _usual_folders(numbers, class_folders):
+        names = by_class_folder
+    elif len(set(numbers)) > 1 and (by_parent_folder := _usual_folders(numbers, parent_folders)):
+        names = by_parent_folder
     elif table.class_names:
         if max(numbers) >= len(table.class_names):
             raise Refusal(f"{table.path} has image_labels beyond the end of its label_names")
@@ -108,47 +108,25 @@ def complete_labels(rows: list[Row], folder_labels: dict[str, str]) -> list[Row]
     return completed
 
 
-def _correspond(numbers: list[int], names: list[str]) -> bool:
-    """Does each number go with exactly one name, and each name with one number?"""
-    pairs = set(zip(numbers, names, strict=True))
-    return all(names) and len(pairs) == len(set(numbers)) == len(set(names))
+def _usual_folders(numbers: list[int], folders: list[str]) -> list[str]:
+    """For each image, the folder that most images with its number lie in. Empty if the folders are not the classes.
 
-
-def check_labels(rows_by_table: dict[Path, list[Row]], folder_classes: set[str]) -> None:
-    """Refuse labels that look like mistakes. A label that is also the name of a class folder is always accepted."""
-    first_spelling: dict[str, str] = {}
-    for table, rows in rows_by_table.items():
-        for file, label, _ in rows:
-            if label in _MISSING_LABELS and label not in folder_classes:
-                raise Refusal(f"{table} has no label for {file} ({label!r}): give it one, or remove the row")
-            other = first_spelling.setdefault(comparable(label).rstrip("."), label)
-            if other != label and not {other, label} <= folder_classes:
-                raise Refusal(
-                    f"{table} has the labels {other} and {label}, which differ only in letter case or a full stop"
-                )
-
-        labels = {row.label for row in rows} - folder_classes
-        if comparable(table.suffix) == ".txt" and _end_in_another_column(labels):
-            raise Refusal(f"{table} seems to have a third column, as in {min(labels)!r}: keep only path and label")
-
-
-def _end_in_another_column(labels: set[str]) -> bool:
-    """In a text list, the label is all that follows the path. Do these labels really end in a further column?
-
-    They do if they end in a split, as in "cat train". They also do if there are several names, and a name recurs
-    with different numbers, as in "cat 0", "cat 1" and "dog 0". But "class 1" and "class 2" are ordinary labels.
+    A photo that has been moved to another class's folder thus keeps its old name, and the conflict is refused later.
     """
-    matches = [re.fullmatch(r"(.+?)[\s,;|]+([^\s,;|]+)", label) for label in labels]
-    pairs = [match.groups() for match in matches if match]
-    if not pairs or len(pairs) < len(labels):
-        return False
-    beginnings, last_words = zip(*pairs, strict=True)
-    if all(map(split_named, last_words)):
-        return True
-    are_numbers = all(re.fullmatch(r"[-\d.]+", word) for word in last_words)
-    has_several_names = len(set(beginnings)) > 1
-    a_name_recurs = len(set(beginnings)) < len(labels)
-    return are_numbers and has_several_names and a_name_recurs
+    usual: dict[int, str] = {}
+    for (number, folder), _ in Counter(zip(numbers, folders, strict=True)).most_common():
+        usual.setdefault(number, folder)
+    names = [usual[number] for number in numbers]
+    in_usual_folder = sum(name == folder for name, folder in zip(names, folders, strict=True))
+    each_has_its_own = all(names) and len(set(usual.values())) == len(usual)
+    return names if each_has_its_own and in_usual_folder > 0.75 * len(names) else []
+
+
+def check_labels(rows: list[Row], table: Path, folder_classes: set[str]) -> None:
+    """Refuse a label that stands for a missing one, unless it is also the name of a class folder."""
+    for file, label, _ in rows:
+        if label in _MISSING_LABELS and label not in folder_classes:
+            raise Refusal(f"{table} has no label for {file} ({label!r}): give it one, or remove the row")
 
 
 # ---- Tables of classes -----------------------------------------------------------------------------

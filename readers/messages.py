@@ -25,11 +25,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def progress(items: Iterable[_Item], total: int, activity: str) -> Iterator[_Item]:
-    """Yield `items`, and every five seconds print what fraction of `total` is done."""
+def progress(items: Iterable[_Item], total: int | None, activity: str) -> Iterator[_Item]:
+    """Yield `items`, and every five seconds print what fraction of `total` is done or, without one, how many."""
     last_printed = time.monotonic()
     for done, item in enumerate(items):
         if time.monotonic() - last_printed > 5:
             last_printed = time.monotonic()
-            say(f"{activity}: {done / total:.0%}")
+            say(f"{activity}: {done / total:.0%}" if total else f"{activity}: {done:,}")
         yield item

@@ -2,7 +2,10 @@
 
 import re
 import unicodedata
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
+
+from .messages import Refusal
 
 SPLITS = ("train", "val", "test")
 SplitClasses = dict[str, list[str]]  # the classes of each of those
@@ -33,6 +36,32 @@ def class_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def spellings(names: Iterable[str], known: Collection[str], source: object) -> dict[str, str]:
+    """The class that each of `names` means. This is our one rule for letter case, wherever the names come from.
+
+    Letter case never makes a new class, and nor does a final full stop. A name means the `known` class that is
+    spelt like it. Two spellings of a new class may be a slip, or the letters a and A, so they are refused.
+    """
+
+    def key(name: str) -> str:
+        return comparable(name).rstrip(".")
+
+    known_by_key = {key(name): name for name in known}
+    first_spellings: dict[str, str] = {}
+    classes = {}
+    for name in dict.fromkeys(names):
+        if key(name) in known_by_key:
+            classes[name] = name if name in known else known_by_key[key(name)]
+            continue
+        classes[name] = first_spellings.setdefault(key(name), name)
+        if classes[name] != name:
+            raise Refusal(
+                f"{source} has the classes {classes[name]} and {name}, which differ only in letter case or a full "
+                "stop: use one spelling or, if they are two classes, rename one"
+            )
+    return classes
+
+
 def is_number(label: str) -> bool:
     """Is `label` a class's number, such as "7"? Spreadsheets and pandas may write that as "7.0"."""
     return bool(re.fullmatch(r"\d{1,30}(\.0)?", label))
@@ -42,9 +71,3 @@ def split_named(name: str) -> str:
     """The split that a name such as `Val`, `meta-train` or `novel` means, or "" if it means none."""
     word = re.sub(r"^meta[-_ ]?", "", comparable(name))
     return _SPLIT_OF_WORD.get(word, "")
-
-
-def mentions_a_split(name: str) -> bool:
-    """Does a name such as `train_list` or `my-splits` have a word that suggests a split?"""
-    words = re.split(r"[\W_\d]", comparable(name))
-    return any(split_named(word) or word in ("split", "splits") for word in words)

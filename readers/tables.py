@@ -4,30 +4,22 @@ We call all of them tables, whether they are CSV, text or JSON. To add a layout,
 that returns a `Table`, and call it in `read_table`.
 """
 
-import contextlib
 import csv
 import itertools
 import json
 import re
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from . import images
 from .folders import Tree
 from .messages import Refusal
-from .names import PICKLE_SUFFIXES, Row, class_name, comparable, is_number, mentions_a_split, split_named
+from .names import Row, class_name, comparable, is_number, split_named
 
 MAX_LINE = 100_000  # characters
-_SEARCHED_BYTES = 16 << 20  # how much of a file is searched for the names of images
-
 _CSV_SUFFIXES = (".csv", ".tsv")
-_READABLE_SUFFIXES = (*_CSV_SUFFIXES, ".txt", ".json")
-# We cannot read these formats. They are searched all the same, so that labels in them are not overlooked.
-_FOREIGN_SUFFIXES = (".jsonl", ".ndjson", ".xml", ".yaml", ".yml", ".lst", ".xls", ".xlsx", ".ods", ".parquet", ".mat")
-_TABLE_SUFFIXES = (*_READABLE_SUFFIXES, *_FOREIGN_SUFFIXES, *PICKLE_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -43,105 +35,58 @@ class Table:
 # ---- Finding tables --------------------------------------------------------------------------------
 
 
-def could_be_a_table(path: Path) -> bool:
-    """Does `path` have a format in which people keep labels or splits?"""
-    return comparable(path.suffix) in _TABLE_SUFFIXES and path.is_file()
-
-
 def is_named_after_a_split(path: Path) -> bool:
     """Is `path` a file such as train.txt or novel.json?"""
-    return bool(split_named(path.stem)) and comparable(path.suffix) in _READABLE_SUFFIXES
+    return bool(split_named(path.stem)) and comparable(path.suffix) in (*_CSV_SUFFIXES, ".txt", ".json")
 
 
-def find_tables(tree: Tree, top: Path, has_split_folders: bool) -> list[Path]:
-    """The files that must be read, because they name the images or the classes. Other files are left alone."""
-    candidates = list(filter(could_be_a_table, tree.other_files))
-    image_names = {last_word(file) for file in tree.real_paths}
-    image_stems = {name.rpartition(".")[0] for name in image_names}
-    all_names = image_names | {last_word(folder.name) for folder in tree.subfolders}
-
+def read_tables(tree: Tree, top: Path, has_split_folders: bool) -> list[Table]:
+    """The tables of a folder: files named after a split, and any CSV whose header names a file and a class."""
     tables = []
-    for path in candidates:
-        words = words_in(path)
-        # A table may name images without their suffix. But "12" or "cat" can match by chance. So such names count
-        # only if the file mentions over half of the images in that way, and never in a .txt file, which may be prose.
-        has_most_stems = len(words & image_stems) > len(tree.real_paths) / 2 and comparable(path.suffix) != ".txt"
-        if has_most_stems or _are_many(words & image_names, image_names):
-            tables.append(path)
-        elif is_named_after_a_split(path) and is_outside_the_classes(path, tree, top):
-            # This may be a list of classes, such as train.txt. If nothing else gives the split, it is read
-            # whatever it holds. Beside split folders, it is read only if it mentions an image or a folder.
-            if not has_split_folders or words & all_names:
-                tables.append(path)
+    for path in filter(Path.is_file, tree.other_files):
+        table = read_table(path)
+        # If nothing else gives the split, a file such as splits/train.txt must do so.
+        is_beside_the_classes = top.is_relative_to(path.parent) or not tree.images_under[path.parent]
+        if is_named_after_a_split(path) and is_beside_the_classes and not has_split_folders:
+            if table is None or not (table.rows or any(table.class_lines)):
+                raise Refusal(f"{path} lists nothing that we can read: {_EXPECTED}, or move it out of the data")
+            tables.append(table)
+        elif table and _is_about(table, tree):
+            tables.append(table)
     return tables
 
 
-def _are_many(mentioned: set[str], image_names: set[str]) -> bool:
-    """Does a file mention enough images to be a table? A README may mention one, or a few among hundreds."""
-    if len(image_names) == 1:
-        return len(mentioned) == 1
-    a_tenth = len(image_names) / 10
-    return len(mentioned) >= 2 and len(mentioned) >= min(a_tenth, 20)
+_EXPECTED = "give it a layout of docs/data.md, such as a CSV with the header filename,label"
 
 
-def is_outside_the_classes(path: Path, tree: Tree, top: Path) -> bool:
-    """Does the file `path` lie in `top` or above it, or else in a folder without images, such as splits/?"""
-    return top.is_relative_to(path.parent) or not tree.images_under[path.parent]
+def _is_about(table: Table, tree: Tree) -> bool:
+    """Does the table list any image or folder of `tree`? If not, it belongs to other data."""
 
+    def last_name(path: str) -> str:
+        return PurePosixPath(comparable(path)).name
 
-# A word is a run of ASCII letters, digits, dots, dashes and underscores. Those look the same in every
-# common encoding, so a file can be searched without knowing its encoding or its format. Any run of non-ASCII
-# characters, or of JSON's escapes for them, becomes one underscore: "José.png" is the word "jos_.png".
-_WORD = re.compile(r"[a-z0-9_.-]+")
-_NOT_ASCII = re.compile(r"(?:[^\x00-\x7f]|\\u[0-9a-fA-F]{4})+")
-
-
-def _words(text: str) -> list[str]:
-    return _WORD.findall(_NOT_ASCII.sub("_", text).lower())
-
-
-def words_in(path: Path) -> set[str]:
-    """The words in a file of any format, in lower case."""
-    with path.open("rb") as file:
-        content = file.read(_SEARCHED_BYTES)
-    # A spreadsheet is a zip archive, which keeps its text in one of these members.
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        for member in {"xl/sharedStrings.xml", "xl/worksheets/sheet1.xml", "content.xml"} & set(archive.namelist()):
-            content += archive.open(member).read(_SEARCHED_BYTES)
-
-    text = content.replace(b"\0", b"").decode("latin-1")  # UTF-16 pads ASCII with zero bytes
-    words = set(_words(text))
-    without_prefix = {word.partition("-")[2] for word in words}  # Label Studio puts "HASH-" before a file's name
-    return (words | without_prefix) - {""}
-
-
-def last_word(name: str) -> str:
-    """The word by which `words_in` would find a file or a folder: "ant.png" for "photos/red ant.png"."""
-    words = _words(class_name(name))
-    return words[-1] if words else ""
+    if table.class_lines:
+        folder_names = {comparable(folder.name) for folder in tree.subfolders}
+        return not folder_names.isdisjoint(map(last_name, table.class_lines))
+    file_names = set(map(last_name, tree.real_paths))
+    file_names |= {name.rpartition(".")[0] for name in file_names}  # a table may leave the suffix out
+    return any(last_name(row.file) in file_names for row in table.rows)
 
 
 # ---- Reading a table -------------------------------------------------------------------------------
 
 
-def read_table(path: Path) -> Table:
-    """Read one of the files that `find_tables` found, or refuse it."""
+def read_table(path: Path) -> Table | None:
+    """Read a file, or return None if it is in none of our layouts. A fault within a layout is refused."""
     suffix = comparable(path.suffix)
     split = split_named(path.stem)
     if suffix in _CSV_SUFFIXES:
-        table = _read_csv(path, split)
-    elif suffix == ".txt" and split:
-        table = _read_text(path, split)
-    elif suffix == ".json" and split:
-        table = _read_json(path, split)
-    else:
-        raise Refusal(
-            f"{path} names the images, so it may hold labels or a split, but it is in no layout of docs/data.md: "
-            "save it as CSV with the columns filename,label and perhaps split, or move it out of the data"
-        )
-    if not table.rows and not any(table.class_lines):
-        raise Refusal(f"{path} lists nothing: fill it, or remove it")
-    return table
+        return _read_csv(path, split)
+    if suffix == ".txt" and split:
+        return _read_text(path, split)
+    if suffix == ".json" and split:
+        return _read_json(path, split)
+    return None
 
 
 def _read_lines(path: Path) -> list[str]:
@@ -180,13 +125,14 @@ class _Header(NamedTuple):
 _Body = dict[int, list[str]]  # the cells of each line below the header, by the line's number
 
 
-def _read_csv(path: Path, split_of_file: str) -> Table:
+def _read_csv(path: Path, split_of_file: str) -> Table | None:
     """Read a table with a column for the file, one for the class, and perhaps one for the split."""
-    lines = _read_lines(path)
-    header = _find_header(path, lines)
-    body = _read_body(path, lines, header)
+    header = _find_header(path)
+    if header is None:
+        return None
+    body = _read_body(path, _read_lines(path), header)
     file_column = _only_column(path, header, header.columns(_FILE_HEADINGS))
-    class_column = _only_column(path, header, _class_columns(path, header, body))
+    class_column = _only_column(path, header, _class_columns(header, body))
     split_columns = _split_columns(header, body, class_column)
     split_column = _only_column(path, header, split_columns) if split_columns else None
 
@@ -210,17 +156,16 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _find_header(path: Path, lines: list[str]) -> _Header:
+def _find_header(path: Path) -> _Header | None:
     """The first line that has a heading for the file and one for the class. A title may stand above it."""
-    for (number, line), separator in itertools.product(enumerate(lines[:50], 1), ",;\t|"):
+    # The headings are ASCII, so they are found in any encoding. `_read_lines` then insists on UTF-8.
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        first_lines = file.read(MAX_LINE).replace("\0", "").splitlines()[:50]
+    for (number, line), separator in itertools.product(enumerate(first_lines, 1), ",;\t|"):
         header = _Header(number, separator, _cells(line, separator))
         if header.columns(_FILE_HEADINGS) and header.columns(_CLASS_HEADINGS):
             return header
-    first_line = next((line for line in lines if re.search(r"\w[\"' ]*[,;\t|]", line)), "".join(lines[:1]))
-    raise Refusal(
-        f"{path} has the columns {first_line[:200]!r}, and needs a header with one called filename and one called "
-        "label: rename or add them or, if it holds no labels, move it out of the data"
-    )
+    return None
 
 
 def _read_body(path: Path, lines: list[str], header: _Header) -> _Body:
@@ -253,41 +198,25 @@ def _only_column(path: Path, header: _Header, columns: list[int]) -> int:
     return columns[0]
 
 
-def _class_columns(path: Path, header: _Header, body: _Body) -> list[int]:
+def _class_columns(header: _Header, body: _Body) -> list[int]:
     """The columns that could hold the class. If one has 0, 1, 2 where another has cat, dog, fox, take the names."""
     columns = header.columns(_CLASS_HEADINGS)
-    for one, other in itertools.permutations(columns, 2):
-        _check_columns_correspond(path, header, body, one, other)
+    combinations = {tuple(class_name(cells[column]) for column in columns) for cells in body.values()}
+    do_correspond = all(len(set(values)) == len(combinations) for values in zip(*combinations, strict=True))
+    if not do_correspond:
+        return columns
     with_names = [column for column in columns if not all(is_number(cells[column]) for cells in body.values())]
     return with_names or columns[:1]
 
 
-def _check_columns_correspond(path: Path, header: _Header, body: _Body, one: int, other: int) -> None:
-    """Two columns for the class must agree: each value in `one` always goes with the same value in `other`."""
-    first_line_of: dict[str, int] = {}
-    for number, cells in body.items():
-        first_line = first_line_of.setdefault(class_name(cells[one]), number)
-        expected = body[first_line][other]
-        if class_name(cells[other]) != class_name(expected):
-            raise Refusal(
-                f"{path}, line {number}: {header.headings[one]} {cells[one]!r} has {header.headings[other]} "
-                f"{cells[other]!r}, but {expected!r} on line {first_line}: correct it, or rename one of the two columns"
-            )
-
-
 def _split_columns(header: _Header, body: _Body, class_column: int) -> list[int]:
     """The columns that could hold the split, judged by their headings or else by their cells."""
-    columns = header.columns(_SPLIT_HEADINGS)
-    if columns:
-        return columns
-    for column, heading in enumerate(header.headings):
-        split_names = sum(bool(split_named(cells[column])) for cells in body.values())
-        # Count a yes/no column such as is_train as the split column. `_read_csv` then refuses its values,
-        # which is safer than ignoring a split.
-        is_yes_or_no = len({cells[column] for cells in body.values()}) == 2
-        if split_names > len(body) / 2 or (is_yes_or_no and mentions_a_split(heading)):
-            columns.append(column)
-    return [column for column in columns if column != class_column]
+
+    def holds_splits(column: int) -> bool:
+        return sum(bool(split_named(cells[column])) for cells in body.values()) > len(body) / 2
+
+    others = [column for column in range(len(header.headings)) if column != class_column]
+    return header.columns(_SPLIT_HEADINGS) or list(filter(holds_splits, others))
 
 
 # ---- Text and JSON ---------------------------------------------------------------------------------
@@ -316,7 +245,7 @@ def _read_text(path: Path, split: str) -> Table:
     return Table(path, rows) if rows else Table(path, class_lines=lines)
 
 
-def _read_json(path: Path, split: str) -> Table:
+def _read_json(path: Path, split: str) -> Table | None:
     """Read images as CloserLookFewShot lists them, classes as easy-few-shot-learning does, or a list of classes."""
     try:
         content: Any = json.loads(path.read_bytes())
@@ -330,4 +259,4 @@ def _read_json(path: Path, split: str) -> Table:
             classes = content.get("class_roots") or content["class_names"]
         return Table(path, class_lines=[name.strip() for name in classes])
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
-        raise Refusal(f"{path} is not JSON with class_names, class_roots, or image_names and image_labels") from None
+        return None

@@ -207,7 +207,7 @@ def set_up(method, name, source, extra="", device=CPU):
     """A phase on `device`, and its batches."""
     run = train.plan(argv(method, source, "unused", extra))
     torch.manual_seed(0)
-    phase = run.method.make_phase(name, run.settings, len(run.splits["train"].classes), len(run.splits["train"]))
+    phase = run.method.make_phase(name, run.settings, len(run.splits["train"].classes), len(run.splits["train"]), {})
     return phase.to(device), make_batches(run, name)[0]
 
 

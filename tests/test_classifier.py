@@ -1,6 +1,7 @@
 """Labelling photos, and the classifier that can be kept."""
 
 import itertools
+import json
 import re
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT, Trap, methods, noise, photo, refusal, scored, write_classes, write_images
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 import data
 import evaluate
@@ -97,7 +98,7 @@ def test_refusals(runs, tiny, tmp_path):
     evaluate.Classifier.fit(run, tiny / "val").save(file)
     assert "are fixed" in refusal(evaluate.main, [file, "--classifier", "nearest"])
     for content, message in (
-        (torch.load(file) | {"classifier_format": 2}, "later version"),
+        (torch.load(file) | {"classifier_format": 3}, "later version"),
         ({"classifier_format": 1}, "damaged"),
         (torch.load(run), "not a saved classifier"),
         (Trap(tmp_path / "ran"), "not a checkpoint"),
@@ -145,18 +146,100 @@ def test_queries_that_lie_in_the_support_are_not_made_a_class(how, runs, tmp_pat
     assert "all of the class new" in refusal(evaluate.main, [runs / "dcap", "--support", support, "--query", *queries])
 
 
-def test_one_view_tells_mirror_images_apart_and_is_saved(tmp_path, capsys):
+@cases("flags", [[], ["--one-view"]])
+def test_mirror_images_are_told_apart(flags, tmp_path, capsys):
     (tmp_path / "known").mkdir()
     photo().save(tmp_path / "known/left.png")
     ImageOps.mirror(photo()).save(tmp_path / "known/right.png")
-    run, query = ROOT / "weights/dcap-cifar-fs", ["--query", tmp_path / "known/right.png"]
-    support = ["--support", tmp_path / "known"]
-    scored(capsys, run, *support, "--save-classifier", tmp_path / "two.pt")
-    assert list(scored(capsys, tmp_path / "two.pt", *query)[0]["scores"].values()) == [1, 1]
-    scored(capsys, run, *support, "--one-view", "--save-classifier", tmp_path / "one.pt")
-    (row,) = scored(capsys, tmp_path / "one.pt", *query)
+    file, query = tmp_path / "c.pt", ["--query", tmp_path / "known/right.png"]
+    scored(capsys, ROOT / "weights/dcap-cifar-fs", "--support", tmp_path / "known", *flags, "--save-classifier", file)
+    (row,) = scored(capsys, file, *query)
     assert row["label"] == "right" and row["scores"]["left"] < 0.99
-    assert "--one-view are fixed" in refusal(evaluate.main, [tmp_path / "two.pt", *query, "--one-view"])
+
+
+@cases("is_tall", [False, True])
+def test_labelling_sees_the_whole_image_as_it_is(is_tall, runs, tmp_path):
+    """It gets the features of the same picture on a square page, however the run crops for benchmarks."""
+    card, page = Image.new("RGB", (16, 8), "yellow"), Image.new("RGB", (16, 16), "yellow")
+    card.paste(photo(3), (1, 2))
+    page.paste(card, (0, 4))
+    if is_tall:
+        card, page = (image.rotate(90, expand=True) for image in (card, page))
+    checkpoint = torch.load(runs / "hct/stage1-best.pt")
+    checkpoint["settings"].update(test_crop=0.5)
+    torch.save(checkpoint, tmp_path / "run.pt")
+    evaluate.Classifier.fit(tmp_path / "run.pt", {"card": card, "other": photo()}).save(tmp_path / "c.pt")
+    evaluate.Classifier.load(tmp_path / "c.pt").predict(card, save_features=tmp_path / "f.npz")
+    example, _, query = np.load(tmp_path / "f.npz")["features"]
+    wanted = evaluate.load_model(runs / "hct/stage1-best.pt")(data.prepare([page], 16))[0]
+    assert np.allclose(example, wanted, atol=1e-5) and np.allclose(query, wanted, atol=1e-5)
+
+
+def test_frames_are_read_as_they_are_yielded(runs, tmp_path):
+    frames = [photo().rotate(90 * turns) for turns in range(3)]
+    frames[0].save(tmp_path / "stack.tif", save_all=True, append_images=frames[1:])
+    classifier = evaluate.Classifier.fit(runs / "dcap", dict(zip("abc", frames, strict=True)))
+    with Image.open(tmp_path / "stack.tif") as stack:
+        assert [row["label"] for row in classifier.predict(ImageSequence.Iterator(stack))] == ["a", "b", "c"]
+        support = {"stack": ImageSequence.Iterator(stack), "other": Image.fromarray(noise())}
+        assert len(evaluate.Classifier.fit(runs / "dcap", support).leave_one_out()) == 3
+
+
+@cases("kind", evaluate.CLASSIFIERS)
+@cases("side", [64, 48])
+def test_a_picture_saved_twice_does_not_vouch_for_itself(kind, side, runs, tmp_path):
+    support = {}
+    for name, seed in itertools.product("ab", range(3)):
+        image = Image.fromarray(noise(10 * ord(name) + seed, (6, 6, 3))).resize((64, 64))
+        image.save(tmp_path / f"{name}{seed}.png")
+        image.resize((side, side)).save(tmp_path / f"{name}{seed}.jpg", quality=70)
+        support[name] = sorted(tmp_path.glob(f"{name}*"))
+    run = runs / "dcap/pretrain-best.pt"
+    rows = evaluate.Classifier.fit(run, support, kind).leave_one_out()
+    assert len(rows) == 12
+    for row in rows[::5]:
+        rest = {
+            name: [path for path in paths if path.stem != Path(row["path"]).stem] for name, paths in support.items()
+        }
+        (wanted,) = evaluate.Classifier.fit(run, rest, kind).predict(row["path"])
+        assert row["scores"] == pytest.approx(wanted["scores"], abs=2e-4)
+
+
+def test_every_query_has_a_row(runs, tiny, tmp_path, capsys):
+    write_images(tmp_path, "good.png")
+    (tmp_path / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "good.png").read_bytes()[:200])
+    message = "phone.HEIC is not an image"
+    with pytest.raises(SystemExit, match=message):
+        evaluate.main([str(runs / "dcap"), "--support", str(tiny / "val"), "--query", str(tmp_path), "--json"])
+    rows = json.loads(capsys.readouterr().out)
+    assert {Path(row["path"]).name: "error" in row for row in rows} == {"cut.png": 1, "good.png": 0, "phone.HEIC": 1}
+    images = [Image.open(tmp_path / name) for name in ("cut.png", "good.png")]
+    assert ["error" in row for row in evaluate.predict(runs / "dcap", tiny / "val", images)] == [True, False]
+
+
+def test_queries_are_labelled_in_blocks_and_keep_only_their_top_scores(runs, tiny, monkeypatch):
+    classifier, sizes, embed = evaluate.Classifier.fit(runs / "dcap", tiny / "val"), [], evaluate.embed
+    (wanted,) = classifier.predict(photo(16))
+    monkeypatch.setattr(
+        evaluate, "embed", lambda m, split, *a, **k: sizes.append(len(split)) or embed(m, split, *a, **k)
+    )
+    rows = classifier.predict(itertools.repeat(photo(16), 300), top=2)
+    assert sizes == [256, 44] and [list(row["scores"]) for row in rows] == 300 * [list(wanted["scores"])[:2]]
+
+
+@cases("files", [["Cat/1.png"], ["CAT.png"], ["cat/1.png", "Cat/2.png"], None])
+def test_letter_case_never_makes_a_new_class(files, runs, tmp_path):
+    write_images(tmp_path, *files or [])
+    classifier = evaluate.Classifier.fit(runs / "dcap", {"cat": photo(), "dog": photo().rotate(90)})
+    assert classifier.add(tmp_path if files else {"Cat": photo().rotate(180)}).classes == ["cat", "dog"]
+
+
+@cases("files", [["owl/1.png", "Owl/2.png"], ["owl.png", "Owl.bmp"], None])
+def test_two_spellings_of_a_new_class_are_refused(files, runs, tmp_path):
+    write_images(tmp_path, *files or [])
+    with pytest.raises(ValueError, match="differ only in letter case"):
+        evaluate.Classifier.fit(runs / "dcap", tmp_path if files else {"owl": photo(), "Owl": photo().rotate(90)})
 
 
 def test_the_linear_classifier_weighs_classes_equally():
@@ -191,7 +274,7 @@ def test_examples_are_refiled_and_never_doubled(has_digests, runs, tmp_path):
     run, (first, second, third) = runs / "dcap/pretrain-best.pt", sorted(support.iterdir())
     evaluate.Classifier.fit(run, support).save(file)
     if not has_digests:  # as the first release saved it
-        torch.save({key: value for key, value in torch.load(file).items() if key != "known"}, file)
+        torch.save(torch.load(file) | {"digests": 9 * [""]}, file)
 
     (first / "00.png").rename(second / "moved.png")
     third.rename(support / "renamed")

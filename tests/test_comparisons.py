@@ -64,7 +64,7 @@ def test_unlike_runs_are_not_averaged(side, seeds, runs, tiny, tmp_path):
         (runs / "dcap", "their phase: pretrain and finetune-1shot"),
         (seeds / "b1", "their settings: --lr 0.02, and --lr 0.2"),
         (tmp_path / "other", "their data"),
-        (tmp_path / "copy", "the same weights"),
+        (tmp_path / "copy", "both have the seed 0"),
     ):
         first = [seeds / "b0", *side] if side else []
         assert difference in refusal(evaluate.main, [*first, seeds / "a0", other, *FEW])
@@ -81,7 +81,7 @@ def test_runs_may_differ_in_their_init_but_a_shared_stage_is_not_a_second_seed(r
     both = [runs / "hct", tmp_path]
     shared, own = scored(capsys, *both, *FEW, "--stage", 1, 2, "--against", *both)
     assert shared["difference_seeds_ci95"] is None and "not separate seeds" in str(shared["notes"])
-    assert own["difference_seeds_ci95"] > 0 and not own["notes"]
+    assert own["difference_seeds_ci95"] > 0 and set(own["notes"]) == {f"{tmp_path}: it started from hct"}
 
 
 @methods
@@ -127,7 +127,7 @@ def test_edited_code_is_noted_in_every_result_and_rounded_weights_are_not(
 def test_reproduce_refuses_a_stored_run_with_other_settings(flags, tiny, tmp_path, monkeypatch):
     command = argv("dcap", tiny, tmp_path / "row", "--max-steps 1")
     train.main(command + flags.split())
-    monkeypatch.setitem(reproduce.TABLES, "tiny", [reproduce.Row("row", " ".join(command))])
+    monkeypatch.setitem(reproduce.TABLES, "tiny", [reproduce.Row("row", "A row", " ".join(command))])
     assert flags in refusal(reproduce.main, ["tiny", "--runs", tmp_path, "--results", tmp_path])
 
 
@@ -157,3 +157,9 @@ def test_each_flag_of_the_other_job_is_refused_by_name(runs, tiny):
                 assert flag in refusal(evaluate.main, [runs / "dcap", *other_job[group.title], flag, value])
                 refused.append(flag)
     assert {"--way", "--seed", "--save-tasks", "--query", "--top", "--min-score"} <= set(refused)
+
+
+def test_two_runs_with_one_seed_are_not_two_seeds(seeds, tiny, tmp_path):
+    for start in ("a0", "b0"):
+        train.main(argv("dcap", tiny, tmp_path / start, f"--init {seeds / start} --batch-size 4 --max-steps 1"))
+    assert "both have the seed 0" in refusal(evaluate.main, [tmp_path / "a0", tmp_path / "b0", *FEW])

@@ -305,7 +305,8 @@ def test_bad_queries_and_support(runs, tmp_path, capsys):
     (tmp_path / "notes.txt").write_text("no image")
     flags = [runs / "hct", "--support", support, "--query", tmp_path / "notes.txt", next(support.glob("*/*"))]
     assert "notes.txt is not an image" in refusal(evaluate.main, flags)
-    assert capsys.readouterr().out.splitlines()[1].split() == [str(flags[-1]), flags[-1].parent.name, "1.000"]
+    _, bad, good = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert bad == [str(flags[-2]), "(unreadable)"] and good == [str(flags[-1]), flags[-1].parent.name, "1.000"]
     flags[-1].unlink()
     assert "holds no images" in refusal(evaluate.main, flags)
     flags[-1].parent.rmdir()
@@ -314,3 +315,15 @@ def test_bad_queries_and_support(runs, tmp_path, capsys):
 
 def test_an_empty_folder_of_queries(runs, tiny, tmp_path):
     assert "holds no images" in refusal(evaluate.main, [runs / "dcap", "--support", tiny / "val", "--query", tmp_path])
+
+
+def test_any_module_can_be_embedded_and_is_left_as_it_was(tiny):
+    split = data.load_split(tiny, "test")
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.Flatten())
+    features = evaluate.embed(model, split, batch_size=5, image_size=12)
+    assert model[1].training and model[1].num_batches_tracked == 0
+    images = data.prepare(map(split.image, range(len(split))), 12)
+    assert_close(features, model.eval()(images))
+    assert_close(evaluate.embed(torch.nn.Flatten(), split, image_size=12), images.flatten(1))
+    with pytest.raises(ValueError, match="give image_size"):
+        evaluate.embed(model, split)

@@ -1,9 +1,9 @@
-"""Data as other tools export it. Nothing that holds labels or a split is passed over, and nothing else is refused."""
+"""Data as other tools export it. What we can read is read, and what we cannot is named."""
 
 import json
+import re
 import shutil
 import tarfile
-import zipfile
 
 import numpy as np
 import pytest
@@ -70,20 +70,10 @@ def test_split_folders_of_loose_images_are_never_classes(has_table, tmp_path):
 @cases(
     ("name", "content", "message"),
     [
-        ("_classes.csv", lines("filename, ant, bee", "{file}, 1, 0"), "columns 'filename, ant, bee'"),
-        ("export.csv", lines("id,choice,image", "1,{label},/data/upload/7/8a7f-{file}"), "id,choice,image"),
-        ("ids.csv", lines("id,breed", "{file},{label}").replace(".png", ""), "id,breed"),
-        ("flags.csv", lines("file,label,is_train", "{file},{label},{number}", IMAGES[:4]), "the split is '0'"),
-        ("both.csv", lines("file,label,class", "{file},{label},{split}"), "line 4: class 'train' has label 'bee'"),
-        ("metadata.jsonl", lines("", '{{"file_name": "{file}"}}'), "names the images"),
-        ("coco.json", json.dumps({"images": IMAGES}), "names the images"),
-        ("fold1.txt", lines("", "{label}/{file}"), "names the images"),
-        ("test.txt", lines("", "{label}/{file} {label} {split}"), "third column"),
-        ("test.txt", "ant0.png 0 0\nant1.png 0 1\nbee0.png 1 0\nbee1.png 1 1", "third column"),
-        ("classes.csv", lines("class,part", "{label},{split}"), "may hold a split"),
+        ("both.csv", lines("file,label,class", "{file},{label},{split}"), "columns label and class"),
         ("wide.csv", lines("filename,label", "{file},{label}").encode("utf-16"), "not UTF-8"),
     ],
-    ids=lambda value: str(value)[:14],
+    ids=["both", "wide"],
 )
 def test_or_it_is_refused_by_name(name, content, message, tmp_path):
     class_folders(tmp_path)
@@ -92,20 +82,58 @@ def test_or_it_is_refused_by_name(name, content, message, tmp_path):
         data.load_split(tmp_path, "test")
 
 
-def test_a_spreadsheet_of_the_images_is_not_passed_over(tmp_path):
-    class_folders(tmp_path)
-    with zipfile.ZipFile(tmp_path / "sheet.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("xl/sharedStrings.xml", lines("", "<si><t>{file}</t></si>"))
-    with pytest.raises(data.Refusal, match="sheet.xlsx names the images"):
-        data.load_split(tmp_path, "all")
+@cases("name", ["CREDITS.txt", "export.csv", "coco.json", "sheet.xlsx", "train_test_split.txt"])
+def test_a_file_in_no_layout_is_named_wherever_we_guess(name, tmp_path, capsys):
+    for layout in ("folders", "loose"):
+        (tmp_path / layout / name).parent.mkdir(parents=True)
+        (tmp_path / layout / name).write_text(lines("id,breed", "{file},{label}"))
+        for number in range(12):
+            (tmp_path / layout / f"{number}.xml").touch()
+    class_folders(tmp_path / "folders/images")
+    write_images(tmp_path / "loose", *(file for file, _, _ in IMAGES))
+
+    assert listing(data.load_split(tmp_path / "folders", "all")) == WANTED
+    assert name in str(data.load_split(tmp_path / "folders", "test").notes)
+    with pytest.raises(data.Refusal, match=f"neither class folders.*not read.*{name}"):
+        data.load_split(tmp_path / "loose", "all")
+    capsys.readouterr()
+    readers.read_examples(tmp_path / "loose")
+    assert re.search(f"each of its 12 images is a class.*{name}", capsys.readouterr().err)
 
 
-@cases("encoding", ["utf-8", "cp1252", "utf-16"])
-@cases("name", ["credits.csv", "test.csv", "README.txt", "train/ant/notes.json"])
-def test_a_file_that_does_not_name_the_images_is_left_alone(encoding, name, tmp_path):
+@cases("name", ["credits.csv", "test.csv", "README.txt", "train/ant/notes.json", "train/ant/test.txt"])
+def test_a_table_of_other_images_is_left_alone(name, tmp_path):
     split_folders(tmp_path)
-    (tmp_path / name).write_text("filename,label\nelsewhere.png,José\n0,1,2", encoding)
+    (tmp_path / name).write_text("filename,label\nelsewhere.png,José", "utf-8")
+    if name.endswith("test.txt"):
+        (tmp_path / name).write_text("0 0.5 0.5 0.1 0.1")
     assert listing(data.load_split(tmp_path, "test")) == WANTED[8:]
+
+
+def test_a_moved_photo_contradicts_a_table_of_numbers(tmp_path):
+    class_folders(tmp_path)
+    (tmp_path / "labels.csv").write_text(lines("filename,label", "{file},{number}"))
+    (tmp_path / "ant/ant1.png").rename(tmp_path / "bee/ant1.png")
+    with pytest.raises(data.Refusal, match="ant1.png is in two classes: bee by the folders, and ant by .*labels.csv"):
+        readers.read_examples(tmp_path)
+
+
+def test_a_table_never_overrules_the_folders_in_silence(tmp_path):
+    write_images(tmp_path, *(f"batch{file[3]}/{file}" for file, _, _ in IMAGES))
+    (tmp_path / "labels.csv").write_text(lines("filename,category", "{file},{label}"))
+    split = data.load_split(tmp_path, "all")
+    assert listing(split) == WANTED and "come from labels.csv, and not from the folders" in split.notes[0]
+
+
+def test_a_table_may_spell_a_class_folder_in_another_case(tmp_path):
+    class_folders(tmp_path)
+    (tmp_path / "labels.csv").write_text(lines("filename,label", "{file},{label}").replace("0.png,ant", "0.png,Ant"))
+    assert listing(data.load_split(tmp_path, "all")) == WANTED
+
+
+def test_a_run_keeps_two_classes_that_differ_in_letter_case(tmp_path):
+    write_images(tmp_path, "a/1.png", "A/2.png")
+    assert data.open_dataset(tmp_path, ["all"], known_classes={"a", "A"}).split("all").classes == ["A", "a"]
 
 
 def test_numbers_in_a_table_stand_for_the_class_folders_unless_a_run_knows_them_as_numbers(tmp_path):
@@ -113,7 +141,8 @@ def test_numbers_in_a_table_stand_for_the_class_folders_unless_a_run_knows_them_
     (tmp_path / "labels.csv").write_text(lines("filename,label", "{file},{number}"))
     assert listing(data.load_split(tmp_path, "all")) == WANTED
     recorded = dict(train=["0", "1"], val=["2", "3"], test=["4", "5"])
-    assert data.load_split(tmp_path, "test", recorded=recorded).classes == ["4", "5"]
+    dataset = data.open_dataset(tmp_path, ["test"], known_classes=set("012345"))
+    assert dataset.with_split(recorded).split("test").classes == ["4", "5"]
 
 
 def test_folders_named_by_numbers_are_not_looked_up_again(tmp_path):
@@ -210,12 +239,3 @@ def test_a_list_without_labels_keeps_classes_of_different_alphabets_apart(tmp_pa
     write_images(tmp_path, *files)
     (tmp_path / "test.txt").write_text("\n".join(files))
     assert data.load_split(tmp_path, "test", class_depth=2).classes == ["greek/a", "latin/a"]
-
-
-def test_names_outside_ascii_are_found_in_a_table_and_not_in_a_readme(tmp_path):
-    write_images(tmp_path, "a/猫.png", "b/犬.png")
-    (tmp_path / "README.txt").write_text("All files are *.png")
-    assert len(data.load_split(tmp_path, "all")) == 2
-    (tmp_path / "export.json").write_text(json.dumps(["猫.png", "犬.png"]))
-    with pytest.raises(data.Refusal, match="export.json names the images"):
-        data.load_split(tmp_path, "all")

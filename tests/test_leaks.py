@@ -3,12 +3,13 @@
 import shutil
 
 import pytest
-from conftest import argv, methods, noise, quick, refusal, scored, write_classes
+from conftest import PHASES, argv, methods, noise, quick, refusal, scored, write_classes
 from PIL import Image
 
 import data
 import evaluate
 import train
+from harness import benchmarks
 from test_all import cases
 
 
@@ -68,7 +69,7 @@ def test_weights_from_other_images_are_marked_whatever_the_classes_are_called(me
     flags = f"--init {runs / method} --max-steps 1 --batch-size 4 --report test"
     rows = train.train(argv(method, source, tmp_path / "run", flags))
     assert bool(rows[0]["outside_data"]) != same and rows[0]["training"]["init"] == method
-    assert (tmp_path / "run/pretrain-last.pt").exists() == (method == "dcap" and not same)
+    assert (tmp_path / f"run/{PHASES[method][0]}-last.pt").exists() != same
 
 
 def test_what_the_starting_weights_saw_counts_too(runs, tiny, tmp_path, capsys):
@@ -88,3 +89,14 @@ def test_what_the_starting_weights_saw_counts_too(runs, tiny, tmp_path, capsys):
         train.main(command)
         out, err = capsys.readouterr()
         assert "trained on 3 of these 3 classes, so" in out and "trained on" in err.partition("steps 0 to")[0]
+
+
+def test_two_data_sets_with_the_same_folder_names_share_no_split(tmp_path):
+    for name, split, count in (("first", "test", 9), ("second", "train", 20)):
+        for number, folder in enumerate(sorted(write_classes(tmp_path / name, split, count, 8).iterdir())):
+            folder.rename(folder.with_name(str(number)))
+    train.main(quick("dcap", tmp_path / "first", tmp_path / "run"))
+    wanted = {name: data.load_split(tmp_path / "second", name).classes for name in data.SPLITS}
+    run = train.plan(quick("dcap", tmp_path / "second", tmp_path / "next", f"--init {tmp_path / 'run'}"))
+    assert run.record["classes"] == wanted and run.record["new_classes"]
+    assert benchmarks.split_to_score(run.init, "test", str(tmp_path / "second")).classes == wanted["test"]

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import itertools
 import math
+import re
+import types
 
 import numpy as np
 import pytest
@@ -17,6 +19,8 @@ import dcap
 import hct
 import spectral
 import train
+from harness import recipes
+from harness.methods import METHODS
 from test_all import LABELS, TINY_DCAP, TINY_HCT, cases, lively_phase, pooling_inputs
 
 
@@ -41,7 +45,7 @@ def test_table_iv_variants(pretraining, pooling, tiny, tmp_path):
 
 
 def test_dcaps_muon_against_a_singular_value_decomposition():
-    phase = dcap.Pretrain(dcap.Settings(**TINY_DCAP, optimizer="muon", lr=0.05, weight_decay=0.1), 7, 100)
+    phase = recipes.Pretrain(recipes.DcapSettings(**TINY_DCAP, optimizer="muon", lr=0.05, weight_decay=0.1), 7, 100)
     optimizer, weights = phase.make_optimizer(), list(phase.parameters())
     velocities = [0] * len(weights)
     for step in range(2):
@@ -63,24 +67,25 @@ def test_dcaps_muon_against_a_singular_value_decomposition():
 
 @cases("pooling", ["attentive", "gap"])
 def test_mirror_pooling_is_the_mean_of_an_image_and_its_mirror(pooling):
-    plain = dcap.Settings(**TINY_DCAP, pooling=pooling)
+    plain = recipes.DcapSettings(**TINY_DCAP, pooling=pooling)
     mirrored = dataclasses.replace(plain, mirror_pooling=True)
-    single = dcap.make_model("finetune-1shot", plain, 7).eval()
+    single = METHODS["dcap"].make_model("finetune-1shot", plain, 7).eval()
     images = torch.randn(3, 3, 16, 16)
     wanted = (single(images) + single(images[..., list(range(15, -1, -1))])) / 2
     assert not torch.allclose(wanted, single(images))
-    for model in (dcap.make_model("finetune-1shot", mirrored, 7), dcap.Finetune(mirrored, 7, 1).model):
+    for model in (METHODS["dcap"].make_model("finetune-1shot", mirrored, 7), recipes.Finetune(mirrored, 7, 1).model):
         model.load_state_dict(single.state_dict())
         assert_close(model.eval()(images), wanted)
-    assert not dcap.make_model("pretrain", mirrored, 7).settings.mirror_pooling
+    pretrained = METHODS["dcap"].make_model("pretrain", mirrored, 7).eval()
+    assert_close(pretrained(images), pretrained.descriptors(images).mean(dim=1))
 
 
 @cases("pooling", ["attentive", "gap"])
 def test_a_coarse_map_follows_the_embedding_into_eq9_alone(pooling):
-    plain = dcap.Settings(**{**TINY_DCAP, "poolings": 2}, pooling=pooling, base_loss="pooled")
+    plain = recipes.DcapSettings(**{**TINY_DCAP, "poolings": 2}, pooling=pooling, base_loss="pooled")
     mapped = dataclasses.replace(plain, coarse_map=2)
-    without, phase = dcap.Finetune(plain, 7, 1).eval(), dcap.Finetune(mapped, 7, 1).eval()
-    model = dcap.make_model("finetune-1shot", mapped, 7).eval()
+    without, phase = recipes.Finetune(plain, 7, 1).eval(), recipes.Finetune(mapped, 7, 1).eval()
+    model = METHODS["dcap"].make_model("finetune-1shot", mapped, 7).eval()
     phase.load_state_dict(without.state_dict())
     model.load_state_dict(without.model.state_dict())
     images = 30 * torch.randn(4, 3, 16, 24)
@@ -95,9 +100,9 @@ def test_a_coarse_map_follows_the_embedding_into_eq9_alone(pooling):
     assert_close(terms["meta"], F.cross_entropy(logits, torch.arange(2)))
     assert not torch.allclose(terms["meta"], terms_without["meta"])
     assert_close(terms["dense"], terms_without["dense"])
-    assert dcap.make_model("pretrain", mapped, 7)(images).shape == (4, 32)
+    assert METHODS["dcap"].make_model("pretrain", mapped, 7)(images).shape == (4, 32)
     for side in (-1, 9):
-        with pytest.raises(dcap.Refusal, match="--coarse-map"):
+        with pytest.raises(ValueError, match="--coarse-map"):
             dataclasses.replace(plain, coarse_map=side)
 
 
@@ -148,14 +153,15 @@ def test_the_surrogates_have_their_own_rate():
 
 @cases("changes", [{}, {"solver": "filter"}, {"pooling": "released"}, {"pooling": "grid"}, {"position_start": "waves"}])
 def test_flat_images_and_odd_token_counts(changes):
-    cascade = hct.Cascade(hct.Settings(**TINY_HCT | changes | {"image_size": 20})).eval()
-    outputs, _ = cascade.run(hct.Flow(torch.zeros(2, 3, 20, 20)), 0, 3, patches=True)
-    assert [out.tokens.shape[1] - 1 for out in outputs] == ([25, 15, 9] if "grid" in changes.values() else [25, 13, 7])
-    assert all(out.tokens.isfinite().all() for out in outputs)
+    cascade, counts = recipes.Cascade(recipes.HctSettings(**TINY_HCT | changes | {"image_size": 20})).eval(), []
+    for vit in cascade.sets:
+        vit.register_forward_hook(lambda _, inputs, encoded: counts.append(encoded.k.shape[2] - 1))
+    assert cascade.stages(torch.zeros(2, 3, 20, 20)).isfinite().all()
+    assert counts == ([25, 15, 9] if "grid" in changes.values() else [25, 13, 7])
 
 
 def test_waves_against_a_loop():
-    table = hct.Cascade(hct.Settings(**TINY_HCT, position_start="waves")).sets[0].pos_embed[0, 1:]
+    table = recipes.Cascade(recipes.HctSettings(**TINY_HCT, position_start="waves")).sets[0].pos_embed[0, 1:]
     for row, column in itertools.product(range(4), range(4)):
         rates = [math.pi / 2 / 4 ** (i / 4) for i in range(4)]
         wanted = [wave(x * rate) / 2 for x in (row, column) for wave in (math.sin, math.cos) for rate in rates]
@@ -169,8 +175,8 @@ def test_first_weights_scale_with_the_width(width, std):
 
 
 def test_views_round_to_whole_patches():
-    assert [view["size"] for view in hct.feed("stage1", hct.Settings())["views"]] == [224, 96]
-    assert [view["size"] for view in hct.feed("stage1", hct.Settings(patch=14))["views"]] == [224, 98]
+    assert [view["size"] for view in hct.multi_crop(hct.Settings())] == [224, 96]
+    assert [view["size"] for view in hct.multi_crop(hct.Settings(patch=14))] == [224, 98]
     assert hct.Settings(image_size=84).view_size() == 80
     with pytest.raises(ValueError, match="not a multiple of the patch"):
         lively_phase()[0].student(torch.zeros(1, 3, 18, 18))
@@ -199,7 +205,7 @@ def test_hcts_muon_against_a_singular_value_decomposition():
 
 
 def test_a_stem_gives_a_token_a_patch_and_its_teacher_follows_its_statistics():
-    phase = hct.Phase("stage1", hct.Settings(**TINY_HCT, stem=4, teacher_momentum=0.5), 5, 40)
+    phase = recipes.HctPhase("stage1", recipes.HctSettings(**TINY_HCT, stem=4, teacher_momentum=0.5), 5, 40)
     stem, teachers = (each.sets[0].patch_embed["proj"] for each in (phase.student, phase.teacher))
     assert [layer.out_channels for layer in stem[::4]] == [4, 8, 8, 16]
     phase([torch.randn(3, 2, 3, 16, 16)], LABELS, 0)[0].backward()
@@ -281,3 +287,72 @@ def test_eq6_stays_in_float32_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         inside = hct.patch_feature(encoded)
     assert_close(inside, hct.patch_feature(encoded), rtol=0, atol=0)
+
+
+@cases(
+    ("call", "shape"),
+    [
+        (lambda x: dcap.Pretrain(dcap.Settings(**TINY_DCAP), 7, 100)(x, X(4).long(), 0), (4, 3, 16, 16)),
+        (lambda x: dcap.Pretrain(dcap.Settings(**TINY_DCAP), 7, 100)([x], X(4).long(), 0), (4, 2, 3, 16, 16)),
+        (lambda x: dcap.Finetune(dcap.Settings(**TINY_DCAP), 7, 1)([x], X(1, 2, 2).long(), 0), (1, 2, 2, 3, 16, 16)),
+        (lambda x: dcap.Learner(dcap.Settings(**TINY_DCAP), 7, True)(x), (4, 16, 16, 3)),
+        (lambda x: dcap.AttentivePooling(4)(x), (2, 4, 9)),
+        (lambda x: lively_phase()[0](x, LABELS, 0), (3, 2, 3, 16, 16)),
+        (lambda x: lively_phase()[0]([x], LABELS, 0), (3, 3, 16, 16)),
+        (lambda x: lively_phase()[0].student(x), (4, 16, 16, 3)),
+        (lambda x: spectral.spectral_pool(X(2, 6, 4), X(2, 6, 6), x, 3), (5, 5)),
+    ],
+)
+def test_a_wrong_shape_is_reported_as_it_was_passed(call, shape):
+    with pytest.raises(ValueError, match=re.escape(str(shape))):
+        call(X(shape))
+
+
+def test_a_map_with_its_channels_last_is_refused():
+    class ChannelsLast(torch.nn.Conv2d):
+        def forward(self, images):
+            return super().forward(images).permute(0, 2, 3, 1)
+
+    with pytest.raises(dcap.Refusal, match=r"\(1, 4, 4, 5\) has its channels last"):
+        dcap.Pretrain(dcap.Settings(image_size=16), 7, 100, backbone=ChannelsLast(3, 5, 4, stride=4))
+
+
+def test_a_schedule_stays_at_its_end():
+    linear = recipes.Pretrain(recipes.DcapSettings(**TINY_DCAP, schedule="linear"), 7, 100)
+    for phase, wanted in ((linear, 0), (lively_phase()[0], 1e-6)):
+        optimizer = phase.make_optimizer()
+        for weight in phase.parameters():
+            weight.grad = torch.zeros_like(weight)
+        phase.update(optimizer, 2 * phase.steps)
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(wanted)
+
+
+def test_turns_against_a_loop():
+    phase = recipes.Pretrain(recipes.DcapSettings(**TINY_DCAP, turns=True), 7, 100).eval()
+    images, labels = torch.randn(6, 3, 16, 16), torch.tensor([6, 0, 2, 2, 5, 1])
+    weight, bias = (
+        torch.cat([getattr(layer, name) for layer in (phase.model.classifier, phase.turned_classifier)])
+        for name in ("weight", "bias")
+    )
+    losses = []
+    for image, label, turns in zip(images, labels, (0, 1, 0, 2, 0, 3), strict=True):
+        turned = torch.tensor(np.rot90(image.numpy(), turns, axes=(1, 2)).copy())
+        for cell in phase.model.descriptors(turned[None])[0]:
+            losses.append(F.cross_entropy(weight @ cell + bias, label + 7 * turns, label_smoothing=0.1))
+    assert_close(phase([images[:, None]], labels, 0)[0], torch.stack(losses).mean())
+    assert any(x is phase.turned_classifier.weight for x in phase.make_optimizer().param_groups[0]["params"])
+
+
+@cases("failure", ["error", "nan"])
+@cases("released", [False, True])
+def test_a_failed_eigendecomposition_is_solved_another_way(failure, released, monkeypatch):
+    inputs = pooling_inputs()
+    wanted = spectral.spectral_pool(*inputs, 9, released=released)
+
+    def fail(matrices):
+        if failure == "error":
+            raise torch.linalg.LinAlgError("The algorithm failed to converge")
+        return types.SimpleNamespace(eigenvectors=matrices * math.nan)
+
+    monkeypatch.setattr(torch.linalg, "eigh", fail)
+    assert_close(spectral.spectral_pool(*inputs, 9, released=released), wanted)

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from conftest import REAL, cuda, real_data
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import spectral
 from test_all import cases, pooling_inputs, same_partition
-from tools import baselines, benchmark
+from tools import baselines
 
 
 @cases("solver", ["eigh", "filter"])
@@ -39,11 +40,23 @@ def test_grid_pooling_keeps_its_type_under_autocast(device, dtype):
     assert_close(pooled[:, 0], ((tokens[:, 0].float() + tokens[:, 2].float()) / 2).to(dtype))
 
 
+def count_operators(job):
+    """How many operators a job calls, views aside. On a GPU each costs a launch, however small it is."""
+    operators = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            operators.append(operator)
+            return operator(*args, **(kwargs or {}))
+
+    with Counting():
+        job()
+    return sum(not operator.is_view for operator in operators)
+
+
 def test_seeding_takes_three_operators_a_centre():
     inputs = pooling_inputs(10, 10, 2, torch.float32)
-    counts = [
-        benchmark.count_operators(functools.partial(spectral.spectral_pool, *inputs, k, "filter")) for k in (30, 50)
-    ]
+    counts = [count_operators(functools.partial(spectral.spectral_pool, *inputs, k, "filter")) for k in (30, 50)]
     assert 0 < counts[1] - counts[0] <= 3 * 20
 
 

@@ -19,10 +19,12 @@ from conftest import (
     ROOT,
     argv,
     assert_same_run,
+    free_port,
     full_disk,
     make_comparable,
     phases,
     posix,
+    python,
     quick,
     refusal,
     scored,
@@ -79,7 +81,7 @@ def two_ranks(source, out):
         make_comparable(patch)
         for method in PHASES:
             train.train(argv(method, source, f"{out}/{method}", f"{COMPARABLE[method]} --accumulate 2 --report test"))
-            for phase in METHODS[method].PHASES:
+            for phase in (METHODS[method].first, METHODS[method].second):
                 train.train(argv(method, source, f"{out}/{phase}", f"{COMPARABLE[method]} --max-steps 3"))
                 if phase in ("finetune", "stage2"):  # the whole first phase, then part of the second
                     train.train(
@@ -87,7 +89,9 @@ def two_ranks(source, out):
                     )
                     train.train(argv(method, source, f"{out}/{phase}", f"{COMPARABLE[method]} --max-steps 3"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(reproduce.TABLES, "tiny", [reproduce.Row("row", " ".join(argv("dcap", source, "unused")))])
+        patch.setitem(
+            reproduce.TABLES, "tiny", [reproduce.Row("row", "A row", " ".join(argv("dcap", source, "unused")))]
+        )
         patch.setattr(cli, "command", contextlib.nullcontext)  # which would part the processes
         if int(rank):
             patch.setattr(files, "write", None)  # rank 0 alone may write
@@ -105,12 +109,12 @@ def test_two_processes(tiny, tmp_path, monkeypatch, capsys):
     for method, names in PHASES.items():
         one = tmp_path / f"{method}-one"
         train.main(argv(method, tiny, one, COMPARABLE[method]))
-        for phase in METHODS[method].PHASES:  # two processes began these
+        for phase in (METHODS[method].first, METHODS[method].second):  # two processes began these
             train.main(argv(method, tiny, tmp_path / phase, COMPARABLE[method]))
         for name in names:
             for run in (method, f"{method}-usual"):
                 assert_close(*(torch.load(tmp_path / run / f"{name}.rank{r}") for r in (0, 1)), rtol=0, atol=0)
-            for run in (method, *METHODS[method].PHASES):
+            for run in (method, *(METHODS[method].first, METHODS[method].second)):
                 assert_close(state(tmp_path / run, name), state(one, name), atol=1e-4, rtol=0)
         together = [row for row in json.loads((tmp_path / method / "results.json").read_text()) if row["chosen"]]
         assert [r["accuracy"] for r in scored(capsys, tmp_path / method)] == pytest.approx(
@@ -132,7 +136,7 @@ def test_a_signal_saves_and_exits(method, number, runs, tiny, tmp_path):
 
 
 @posix
-@cases("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@cases("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"])
 def test_a_signal_saves_even_if_it_ends_the_reader_of_our_output(name, tiny, tmp_path, monkeypatch):
     """As through `| tee`, which dies first."""
     number, update = getattr(signal, name), dcap.Phase.update
@@ -308,5 +312,81 @@ def with_fault(source, out, fault):
     train.main(argv("dcap", source, out, "--workers 2"))
 
 
+@cases(
+    ("variables", "flags"),
+    [
+        (dict(SLURM_STEP_NUM_TASKS="2", SLURM_PROCID="1"), []),
+        (dict(OMPI_COMM_WORLD_SIZE="4"), []),
+        (dict(WORLD_SIZE="2"), []),
+        ({}, ["--local-rank=0"]),
+        ({}, ["--local_rank", "0"]),
+    ],
+)
+def test_another_launcher_is_sent_to_torchrun(variables, flags, tiny, tmp_path, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert "torchrun" in refusal(train.main, [*flags, *quick("dcap", tiny, tmp_path / "run")])
+    assert not (tmp_path / "run").exists()
+
+
+@cases("variables", [dict(RANK="3"), dict(SLURM_NTASKS="8"), dict(SLURM_STEP_NUM_TASKS="2", WORLD_SIZE="1")])
+def test_a_process_that_is_alone_trains_and_speaks(variables, tiny, tmp_path, monkeypatch, capsys):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    train.main(quick("dcap", tiny, tmp_path))
+    assert "pretrain 2/8" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@posix
+def test_nodes_with_their_own_disks_are_refused_and_overwrite_nothing(tiny, tmp_path):
+    train.main(quick("dcap", tiny, tmp_path / "0/run"))
+    (tmp_path / "1").mkdir()
+    before = (tmp_path / "0/run/pretrain-last.pt").read_bytes()
+    job = os.environ | dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), GLOO_SOCKET_IFNAME="lo", WORLD_SIZE="2")
+    command = [sys.executable, ROOT / "train.py", *quick("dcap", tiny, "run", "--max-steps 3")]
+    nodes = [
+        subprocess.Popen(command, cwd=tmp_path / rank, env=job | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    assert all("must share --out" in node.communicate(timeout=120)[1] for node in nodes)
+    assert (tmp_path / "0/run/pretrain-last.pt").read_bytes() == before
+
+
+@pytest.mark.slow
+@posix
+def test_torchrun_restarts_the_run(tiny, tmp_path):
+    process = launch([*torchrun(2), "--max-restarts", "1", __file__, "dying_once", str(tiny), str(tmp_path)])
+    errors = process.communicate(timeout=200)[1]
+    assert process.returncode == 0 and "steps 4 to 8" in errors, errors
+
+
+def dying_once(source, out):
+    """What each process of `test_torchrun_restarts_the_run` runs. Rank 1 dies, and is then late to come back."""
+    update, place = dcap.Phase.update, (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"])
+    time.sleep(3 * (place == ("1", "1")))
+    dcap.Phase.update = lambda *arguments: (
+        os._exit(1) if (place, arguments[2]) == (("1", "0"), 5) else update(*arguments)
+    )
+    train.main(argv("dcap", source, out, "--phase pretrain"))
+
+
+@pytest.mark.slow
+def test_a_script_without_a_main_guard_is_told_so(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import multiprocessing, train\n"
+        "multiprocessing.set_start_method('spawn', force=True)\n"
+        f"train.main({quick('dcap', tiny, tmp_path / 'run', '--workers 1')})\n"
+    )
+    errors = launch([str(tmp_path / "mine.py")]).communicate(timeout=120)[1]
+    assert '__name__ == "__main__"' in errors.splitlines()[-1] and "Traceback" not in errors
+
+
+def test_nothing_needs_the_module_resource():
+    modules = ", ".join(["tools.benchmark", *(path.stem for path in ROOT.glob("tests/test_*.py"))])
+    script = f"import sys, torch, pytest; sys.modules['resource'] = None; sys.path.append('tests'); import {modules}"
+    assert python("-c", f"{script}; print(tools.benchmark._peak_bytes(torch.device('cpu')))").stdout == "nan\n"
+
+
 if __name__ == "__main__":
-    {"two_ranks": two_ranks, "with_fault": with_fault}[sys.argv[1]](*sys.argv[2:])
+    {"two_ranks": two_ranks, "with_fault": with_fault, "dying_once": dying_once}[sys.argv[1]](*sys.argv[2:])

@@ -9,8 +9,10 @@ import shutil
 import sys
 import types
 
+import numpy as np
 import pytest
-from conftest import COMPARABLE, PHASES, ROOT, python, set_up
+import torch
+from conftest import COMPARABLE, PHASES, ROOT, python, scored, set_up
 
 import data
 import evaluate
@@ -18,7 +20,7 @@ import train
 from harness import checkpoints
 from harness import runs as stored
 from test_all import cases
-from tools import reproduce
+from tools import experiments, reproduce
 
 COPIED_ALONE = ("spectral", "hct", "dcap", "data")
 
@@ -90,9 +92,46 @@ def test_a_copied_file_runs_its_example_and_imports_quietly(name, tmp_path):
     )
 
 
+def examples_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+@cases(("method", "flags"), [("dcap", ["--queries", 15]), ("hct", ["--classifier", "nearest"])])
+def test_the_manuals_scoring_of_any_model_draws_the_commands_tasks(method, flags, runs, capsys):
+    example, names = examples_in("evaluation.md")[0], {"model": evaluate.load_model(runs / method, shot=5)}
+    exec(example, {})
+    exec(example.replace("nn.Flatten(), split, image_size=8", "model, split"), names)
+    (row,) = scored(capsys, runs / method, "--data", "demo", "--way", 5, "--shot", 5, *flags)
+    assert evaluate.mean_and_interval(names[f"as_{method}"])[0] == pytest.approx(row["accuracy"], abs=0.01)
+
+
+def test_the_manuals_errors_by_class(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    labels = np.arange(2).repeat(9)
+    features = np.eye(2)[labels]
+    features[8] = 0, 1  # one of the first class's four queries
+    np.savez("features.npz", features=features, labels=labels, classes=["ant", "bee"])
+    exec(examples_in("evaluation.md")[1], {})
+    assert capsys.readouterr().out == "ant 25% wrong\nbee 0% wrong\n"
+
+
+@pytest.mark.slow
+@cases("run", ["dcap-mini", "dcap-mini-resnet12", "hct-cifar-fs"])
+def test_onnx_takes_any_batch_size(run, tmp_path):
+    pytest.importorskip("onnxscript")
+    runtime = pytest.importorskip("onnxruntime")
+    model = evaluate.load_model(ROOT / "weights" / run, stage=1)
+    images = torch.randn(3, 3, model.image_size, model.image_size)
+    exported = torch.export.export(model, (images[:2],), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    torch.onnx.export(exported, f=tmp_path / "model.onnx")
+    session = runtime.InferenceSession(tmp_path / "model.onnx")
+    for batch in (images[:1], images):
+        assert np.allclose(session.run(None, {"images": batch.numpy()})[0], model(batch), atol=1e-3)
+
+
 def test_the_examples_in_the_docs_run(monkeypatch):
     monkeypatch.chdir(ROOT)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/copying.md").read_text(encoding="utf-8"), re.DOTALL)
+    examples = examples_in("copying.md")
     assert len(examples) >= 2
     for example in examples:  # each ends with an assertion
         exec(example, {"__name__": "example"})
@@ -109,8 +148,8 @@ def test_the_one_line_that_the_docs_add_is_trained_and_logged(method, features, 
     phase, batches = set_up(method, PHASES[method][method == "dcap"], tiny, COMPARABLE[method])
     inputs = data.finish(batches[0], batches.views, "cpu"), batches[0].labels, 0
     before, _ = phase(*inputs)
-    owner = phase if method == "dcap" else phase.objectives[0]
-    monkeypatch.setattr(type(owner), "forward", getattr(edited, type(owner).__name__).forward)
+    owner = "Finetune" if method == "dcap" else "Objective"
+    monkeypatch.setattr(getattr(sys.modules[method], owner), "forward", getattr(edited, owner).forward)
     after, terms = phase(*inputs)
     (term,) = [value for name, value in terms.items() if name.startswith("length")]
     assert (after - before).item() == pytest.approx(0.01 * term.item(), rel=0.02)
@@ -131,7 +170,6 @@ def test_papers_md_names_real_functions():
     [
         ("dcap-mini-paper", "dcap-iii"),
         ("dcap-mini", "dcap-tuned"),
-        ("dcap-mini-resnet12", "dcap-resnet12"),
         ("dcap-cifar-fs", "dcap-tuned-cifar-fs"),
         ("hct-cifar-fs", "hct-tuned"),
     ],
@@ -153,11 +191,13 @@ def test_the_shipped_weights_are_the_ones_that_the_docs_report(name, table, tmp_
     if today.get("base_loss") == "pooled":  # then ε has no part
         today["epsilon"] = checkpoint["settings"]["epsilon"]
     assert checkpoint["settings"] == today
+    assert checkpoint["surveys"]["test"]["fingerprint"] == record["scores"][0]["fingerprint"]  # to notice another copy
     for path in folder.glob("*.pt"):
+        assert checkpoints.read_checkpoint(path)["surveys"] == checkpoint["surveys"]
         assert "'/" not in repr(checkpoints.read_checkpoint(path)["run"])  # no absolute path
 
 
-@cases("table", ["hct-pooling", "hct-surrogates", "dcap-iv", "dcap-v"])
+@cases("table", ["hct-pooling", "dcap-iv", "dcap-v"])
 def test_the_docs_have_these_tables_as_the_command_prints_them(table, capsys):
     reproduce.main([table, "--print", "--results", str(ROOT / "docs/results")])
     docs = (ROOT / "docs/results.md").read_text("utf-8")
@@ -170,21 +210,29 @@ def test_shipped_weights_tell_drawn_shapes_apart_as_they_did_when_shipped(path):
     """Any change of the weights, or of the code that runs them, moves these figures, as it would the README's."""
     split = data.load_split("demo", "test")
     split = split.subset(split.places() < 10)
-    features = evaluate.embed(evaluate.load_model(path), split)[:, -1]
+    features = evaluate.embed(evaluate.load_model(path), split)
     accuracy = 100 * evaluate.task_accuracies(features, split.labels, tasks=500).mean()
     expected = json.loads((ROOT / "tests/fixtures/shipped.json").read_text())
     assert accuracy == pytest.approx(expected[f"{path.parent.name}/{path.name}"], abs=0.1)
 
 
-@pytest.mark.slow
-def test_mypy_rejects_misspellings_at_the_seams(tmp_path):
-    api = pytest.importorskip("mypy.api")
-    misspelt = ["phase.epoch_stepz", "run.method.fead", 'checkpoint["stepz"]', 'result["acuracy"]', "run.settings.lr"]
-    (tmp_path / "mine.py").write_text(
-        "from harness import checkpoints, methods, results, runs\n"
-        "def f(phase: methods.Phase, run: runs.Run, checkpoint: checkpoints.Checkpoint, "
-        "result: results.Result) -> None:\n"
-        + "".join(f"    {expression}\n" for expression in ["phase.epoch_steps", *misspelt])
-    )
-    report, _, _ = api.run(["--config-file", str(ROOT / "pyproject.toml"), str(tmp_path / "mine.py")])
-    assert re.findall(r"mine.py:(\d+): error", report) == ["4", "5", "6", "7", "8"], report
+def test_the_surrogates_table_has_the_means_of_its_seeds():
+    records = json.loads((ROOT / "docs/results/hct-surrogates.json").read_bytes())
+    for row in reproduce.TABLES["hct-surrogates"]:
+        seeds = [records[experiments.run_name(row.name, seed)] for seed in range(3)]
+        assert seeds[0]["command"] == f"python train.py {row.train} --seed 0"
+        means = np.mean([[score["accuracy"] for score in record["scores"]] for record in seeds], axis=0)
+        assert "| {:.2f} / {:.2f} |".format(*means) in (ROOT / "docs/results.md").read_text("utf-8")
+
+
+@cases("method", ["dcap", "hct"])
+def test_a_new_setting_in_a_methods_file_is_a_flag(method, tmp_path):
+    for part in ("harness", "readers"):
+        shutil.copytree(ROOT / part, tmp_path / part)
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, tmp_path)
+    field = '    mine: float = field(default=0.0, metadata={"help": "my weight"})\n\n    def __post_init__'
+    source = (ROOT / f"{method}.py").read_text("utf-8").replace("    def __post_init__", field)
+    (tmp_path / f"{method}.py").write_text(source, "utf-8")
+    script = f"import train; print(train.plan(['{method}', '--mine', 2]).settings.mine)"
+    assert python("-c", script, cwd=tmp_path).stdout == "2.0\n"

@@ -64,7 +64,7 @@ def test_class_folders_get_a_seeded_split_that_a_run_can_pin(tmp_path):
         names
     )
     write_images(tmp_path, *(f"new{i}/1.png" for i in range(30)))
-    assert data.load_split(tmp_path, "test", recorded=found).classes == found["test"]
+    assert data.open_dataset(tmp_path, ["test"]).with_split(found).split("test").classes == found["test"]
 
 
 @cases(
@@ -107,7 +107,7 @@ def test_csv(text, place, tmp_path):
 @cases(
     ("content", "message"),
     [
-        (b"a.png,cat", "needs a header"),
+        (b"a.png,cat", "train.csv lists nothing that we can read"),
         (b"filename,label\nz.png,cat", "z.png"),
         (b"filename,label\n\na.png,", "line 3"),
         (b"filename,label\na.png,cat\na.png,dog", "two classes"),
@@ -134,7 +134,7 @@ def test_bad_csv(content, message, tmp_path):
 @cases(
     ("extra", "message"),
     [
-        ("val/Cat", "class Cat is in both"),
+        ("val/Cat", "cat and Cat, which differ only in letter case"),
         ("train/empty", "empty holds no images"),
         ("valid/x", "could be the val split"),
     ],
@@ -284,10 +284,9 @@ def test_files_named_after_the_splits_are_read(layout, place, tmp_path):
 @cases(
     ("file", "content", "message"),
     [
-        ("test.xlsx", "PK", "test.xlsx may hold a split"),
-        ("test.json", "{", "is not JSON"),
-        ("test.json", '{"annotations": []}', "is not JSON"),
-        ("test.json", '{"image_names": ["a"], "image_labels": []}', "is not JSON"),
+        ("test.json", "{", "lists nothing that we can read"),
+        ("test.json", '{"annotations": []}', "lists nothing that we can read"),
+        ("test.json", '{"image_names": ["a"], "image_labels": []}', "lists nothing that we can read"),
         (
             "test.json",
             '{"label_names": ["x"], "image_names": ["a eel.png", "a fox.png"], "image_labels": [0, "?"]}',
@@ -296,7 +295,6 @@ def test_files_named_after_the_splits_are_read(layout, place, tmp_path):
         ("test.json", '["owl"]', "'owl', but no class folder"),
         ("test.txt", "eel/a eel.png 0\nnot a row", "line 2"),
         ("test.txt", "fox/a eel.png 0", "0 images"),
-        ("train_test_split.txt", "1 0", "may hold a split"),
         ("test.txt", "\n", "lists nothing"),
         ("test.csv", "filename,label", "lists nothing"),
         ("test.json", '{"image_names": ["eel/a eel.png"], "image_labels": [null]}', "has no label"),

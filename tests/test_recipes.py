@@ -5,12 +5,13 @@ import math
 
 import pytest
 import torch
-from conftest import methods
+from conftest import CPU, PHASES, methods, set_up
 from torch.testing import assert_close
 
 import dcap
 import hct
 import train
+from harness import recipes
 from test_all import LABELS, TINY_DCAP, TINY_HCT, cases, lively_phase
 
 # Every default, by where it comes from. docs/papers.md gives the reasons for our choices.
@@ -33,10 +34,12 @@ DEFAULTS = {
             entropy_weight=0.1,
             dense_weight=0.5,
         ),
-        "the authors' code": dict(regressor_kernel=3),
+        "the authors' code": dict(regressor_kernel=3, resnet="released"),
         "our choices": dict(attention_bias=2.2, epsilon="fixed"),
         "our additions, all off": dict(
             window=1,
+            recolour=False,
+            turns=False,
             optimizer="sgd",
             schedule="drops",
             base_loss="dense",
@@ -194,10 +197,12 @@ def test_hcts_muon_has_momentum_and_trains_only_the_first_transformers_matrices(
 
 
 @cases("has_own_backbone", [False, True])
-def test_dcaps_muon_has_momentum_and_orthogonalises_only_the_backbones_kernels(has_own_backbone):
-    settings = dcap.Settings(**TINY_DCAP, optimizer="muon", finetune_lr=0.05, regressor_lr=0.2, weight_decay=0.1)
-    backbone = torch.nn.Conv2d(3, 4, 3) if has_own_backbone else None
-    phase = dcap.Finetune(settings, 7, shot=1, backbone=backbone).double()
+def test_dcaps_muon_has_momentum_and_orthogonalises_only_the_backbones_kernels(has_own_backbone, monkeypatch):
+    settings = recipes.DcapSettings(**TINY_DCAP, optimizer="muon", finetune_lr=0.05, regressor_lr=0.2, weight_decay=0.1)
+    if has_own_backbone:
+        monkeypatch.setattr(dcap, "make_backbone", lambda *_: torch.nn.Conv2d(3, 4, 3))
+        settings = dataclasses.replace(settings, backbone="mine")
+    phase = recipes.Finetune(settings, 7, shot=1).double()
     optimizer, wanted = phase.make_optimizer(), copy_of_trained_weights(phase.model)
     velocities = dict.fromkeys(wanted, 0)
     assert wanted["pooling.hidden.weight"].ndim == 4
@@ -216,3 +221,17 @@ def test_dcaps_muon_has_momentum_and_orthogonalises_only_the_backbones_kernels(h
             weight -= lr * (0.4 * newton_schulz(direction) if is_kernel else direction)
         phase.update(optimizer, step)
         assert_close(copy_of_trained_weights(phase.model), wanted, atol=1e-5, rtol=0)
+
+
+@cases("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@cases(("method", "flags"), [("dcap", "--optimizer muon"), ("hct", "--muon 5")])
+def test_muon_orthogonalises_in_bfloat16_only_in_such_a_run(method, flags, dtype, tiny, monkeypatch):
+    calls, orthogonalise = [], recipes.orthogonalise
+    monkeypatch.setattr(recipes, "orthogonalise", lambda x: calls.append((x, orthogonalise(x))) or calls[-1][1])
+    phase, batches = set_up(method, PHASES[method][0], tiny, flags)
+    stepper = train.Stepper(phase, CPU, dtype)
+    stepper.scaler = torch.amp.GradScaler("cpu", enabled=False)  # an overflow would skip the step
+    stepper(batches[0], batches.views, 0)
+    matrix, result = calls[0]
+    assert torch.equal(result, result.bfloat16().float()) == (dtype == torch.bfloat16)
+    assert (result - newton_schulz(matrix)).norm() < 0.15 * result.norm()

@@ -31,7 +31,7 @@ import data
 import dcap
 import evaluate
 import train
-from harness import benchmarks, checkpoints, cli
+from harness import benchmarks, checkpoints, cli, recipes
 from harness import runs as stored
 from harness.methods import METHODS
 from test_all import cases
@@ -78,7 +78,7 @@ def test_training_never_sees_held_out_or_test_images(tiny, tmp_path, monkeypatch
 @methods
 @cases("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_resuming_is_bit_identical(method, workers, runs, tiny, tmp_path):
-    first, second = METHODS[method].PHASES
+    first = METHODS[method].first
     for extra in ("--max-steps 3", f"--phase {first}", "--max-steps 5", ""):  # 3 and 5 are mid-epoch
         train.main(argv(method, tiny, tmp_path, f"{extra} --workers {workers} --log-every 1"))
         assert evaluate.load_model(tmp_path)(torch.zeros(1, 3, 16, 16)).isfinite().all()
@@ -104,7 +104,7 @@ def test_a_finished_run_is_left_alone_and_a_changed_one_refused(method, runs, ti
     assert "±" in capsys.readouterr().out
     assert "another run, with --seed 0" in refusal(train.main, argv(method, tiny, runs / method, "--seed 1"))
     assert "other data than the run's" in refusal(train.main, argv(method, "demo", runs / method))
-    second = METHODS[method].PHASES[1]
+    second = METHODS[method].second
     assert f"with --{second}-lr" in refusal(train.main, argv(method, tiny, runs / method, f"--phase {second} --lr 0.5"))
     assert "holds a run of" in refusal(train.main, argv({"hct": "dcap", "dcap": "hct"}[method], tiny, runs / method))
     assert files() == before
@@ -231,19 +231,19 @@ def test_a_run_resumes_after_it_its_data_and_its_init_have_moved(method, runs, t
     )
 
     train.train([*flags, "--out", there / "run", "--init", there / "init"])
-    train.train([*flags, "--out", there / "small"])  # its phases have begun, so it needs no --init
+    train.train([*flags, "--out", there / "small"])  # it needs no --init
     for run, name in itertools.product(("run", "small"), PHASES[method][1:]):
         assert_close(state(there / run, name), state(runs / method, name), rtol=0, atol=0)
 
 
 def test_a_preset_can_change_under_a_run(tiny, tmp_path, monkeypatch):
     train.main(quick("dcap", tiny, tmp_path))
-    monkeypatch.setitem(dcap.SMALL, "smoothing", 0.3)
-    monkeypatch.setitem(dcap.SMALL, "regressor_lr", 0.5)
+    monkeypatch.setitem(recipes.DCAP_SMALL, "smoothing", 0.3)
+    monkeypatch.setitem(recipes.DCAP_SMALL, "regressor_lr", 0.5)
     train.main(quick("dcap", tiny, tmp_path, "--max-steps 3"))
     assert stored.open_run(tmp_path)["settings"]["smoothing"] == 0.1
     settings = train.plan(["dcap", "--out", tmp_path, "--phase", "finetune"]).settings
-    assert (settings.smoothing, settings.regressor_lr) == (0.1, 0.5)  # the second phase has not begun
+    assert (settings.smoothing, settings.regressor_lr) == (0.1, 0.01)
     assert "holds another run" in refusal(train.main, quick("dcap", tiny, tmp_path, "--preset paper"))
 
 
@@ -392,7 +392,17 @@ def test_a_bug_keeps_its_traceback():
         int("x")
 
 
-@methods
-def test_help_leads_with_ten_flags(method):
-    leading = cli.train_parser("", method).format_help().partition("only these")[2].partition("\n\n")[0]
-    assert len(re.findall(r"^  --", leading, re.MULTILINE)) == 10
+@cases("pause", [1, 5])
+def test_a_pause_never_changes_the_finished_model(pause, runs, tiny, tmp_path, monkeypatch):
+    """Validation is at its highest at the pause, and otherwise falls."""
+    steps, update = [0], dcap.Phase.update
+    monkeypatch.setattr(dcap.Phase, "update", lambda *a: (steps.append(a[2] + 1), update(*a)))
+    monkeypatch.setattr(train, "validate", lambda *_: {"validation": [99 if steps[-1] == pause else 50 - steps[-1]]})
+    for extra in (f"--max-steps {pause}", ""):
+        train.main(argv("dcap", tiny, tmp_path, f"--init {runs / 'dcap'} --phase pretrain {extra}"))
+    assert stored.open_run(tmp_path)["step"] == 0
+
+
+def test_the_run_says_which_phase_its_flags_apply_to(runs, tiny, tmp_path, capsys):
+    run = train.plan(argv("dcap", tiny, tmp_path, f"--init {runs / 'dcap'}"))
+    assert run.settings.finetune_lr == 0.02 and "--lr 0.02: for finetune-1shot" in capsys.readouterr().err

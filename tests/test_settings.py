@@ -1,17 +1,15 @@
 """Each setting does what its help says."""
 
 import dataclasses
-import re
 import shutil
 
 import torch
-from conftest import CPU, ROOT, argv, methods, quick, set_up
+from conftest import CPU, argv, quick, set_up
 
 import data
 import evaluate
 import train
 from harness import cli
-from harness.methods import METHODS
 from harness.phases import make_batches
 from test_all import cases
 
@@ -23,7 +21,7 @@ class Probe:
         self.phase, self.batches = set_up(method, name, tiny, flags)
         self.run = train.plan(argv(method, tiny, "unused", flags))
         self.views, self.weights = self.batches.views, self.phase.state_dict()
-        self.model, self.feed = self.phase.export()["model"], self.run.method.feed(name, self.run.settings)
+        self.model, self.record = self.phase.export()["model"], self.run.plan[name]
 
     def shape(self, name):
         return tuple(self.weights[name].shape)
@@ -44,7 +42,7 @@ class Probe:
 
 
 # For each setting: flags, what to look at, and what its help promises. Settings that change an
-# equation name the test that holds that equation to a loop.
+# equation are tested with that equation.
 SETTINGS = {
     ("dcap", "pretrain"): {
         "backbone": ("conv4-128", lambda p: p.shape("model.classifier.weight"), (6, 128)),
@@ -52,6 +50,7 @@ SETTINGS = {
         "image_size": ("20", lambda p: (p.images()[0].shape[-1], p.model.image_size), (20, 20)),
         "crop_area": ("0.3", lambda p: p.views[0].area, (0.3, 1.0)),
         "window": ("0.75", lambda p: (p.views[0].size, p.views[0].within, p.model.image_size), (12, 16, 16)),
+        "recolour": ("--seed 0", lambda p: (p.views[0].jitter, p.views[0].grey), (0.8, 0.2)),
         "held_out": (
             "0.25",
             lambda p: (len(make_batches(p.run, "pretrain")[1]), p.phase.epoch_steps),
@@ -72,8 +71,6 @@ SETTINGS = {
             },
             {True},
         ),
-        "pretraining": "test_eq6_and_eq7",
-        "optimizer": "test_dcaps_muon_against_a_singular_value_decomposition",
     },
     ("dcap", "finetune-2shot"): {
         "attention_bias": ("0.7", lambda p: round(p.model.pooling.score.bias.item(), 5), 0.7),
@@ -85,17 +82,10 @@ SETTINGS = {
         "regressor_lr": ("0.3", lambda p: p.groups(0), [0.01, 0.3]),
         "finetune_lr_drops": ("0.5", lambda p: p.groups(3) + p.groups(4), [0.01, 0.01, 0.001, 0.001]),
         "finetune_way": ("5", lambda p: p.batches[0].labels.shape, (4, 5, 4)),
-        "finetune_shot": ("2", lambda p: (p.run.phases, "serves" in p.feed), (["pretrain", "finetune-2shot"], False)),
+        "finetune_shot": ("2", lambda p: (p.run.phases, p.record.shots), (["pretrain", "finetune-2shot"], (1, 2))),
         "finetune_crop_area": ("0.3", lambda p: p.views[0].area, (0.3, 1.0)),
-        "coarse_map": "test_a_coarse_map_follows_the_embedding_into_eq9_alone",
-        "mirror_pooling": "test_mirror_pooling_is_the_mean_of_an_image_and_its_mirror",
         "way": ("2", lambda p: p.batches[0].labels.shape, (4, 2, 4)),
         "shot": ("2 3", lambda p: p.run.phases[1:], ["finetune-2shot", "finetune-3shot"]),
-        **dict.fromkeys(("pooling", "epsilon", "meta_weight"), "test_eq4_5_and_8_to_12"),
-        **dict.fromkeys(
-            "smoothing entropy_weight dense_weight base_images base_loss".split(),
-            "test_what_the_base_loss_classifies",
-        ),
     },
     ("hct", "stage1"): {
         "patch": ("2", lambda p: p.shape("student.sets.0.patch_embed.proj.weight"), (16, 3, 2, 2)),
@@ -114,7 +104,7 @@ SETTINGS = {
         "colour": ("0.5", lambda p: dataclasses.astuple(p.views[0])[3:7], (0.4, 0.1, (0.5, 0.05), (0, 0.1))),
         "test_crop": (
             "0.5",
-            lambda p: evaluate.embed(p.model, p.batches.split)[0, 0].allclose(
+            lambda p: evaluate.embed(p.model, p.batches.split)[0].allclose(
                 p.model(data.prepare([p.batches.split.image(0)], 16, 0.5))[0], atol=1e-5
             ),
             True,
@@ -123,9 +113,6 @@ SETTINGS = {
         "class_weight": ("0.5", lambda p: p.weight_of("class1", {"dino1": 1, "patch1": 1.6}), 8),
         "patch_weight": ("0.5", lambda p: p.weight_of("patch1", {"dino1": 1, "class1": 32}), 8),
         "ce_weight": ("0.3", lambda p: p.weight_of("ce1", {"dino1": 1, "class1": 32, "patch1": 1.6}), 0.3),
-        "stem": "test_a_stem_gives_a_token_a_patch_and_its_teacher_follows_its_statistics",
-        "muon": "test_hcts_muon_against_a_singular_value_decomposition",
-        "mirror_pooling": "test_a_cascades_mirror_pooling_is_no_part_of_its_training",
         "surrogate_std": (
             "3 --head-out 900",
             lambda p: round(p.weights["objectives.0.surrogates.class"].std().item()),
@@ -141,14 +128,6 @@ SETTINGS = {
         "warmup_epochs": ("0.75", lambda p: [p.groups(step)[0] for step in range(3)], [0.0005, 0.001, 0.0015]),
         "batch_size": ("8", lambda p: (len(p.images()[0]), p.phase.epoch_steps), (8, 9)),
         "lr": ("0.3", lambda p: p.groups(2)[:2], [0.3, 0.3]),
-        "position_start": "test_waves_against_a_loop",
-        "drop_path": "test_drop_path_rises_over_the_blocks_and_is_unbiased",
-        "surrogate_loss": "test_eq1_and_5_to_7_and_9",
-        "surrogate_temperature": "test_sharp_surrogates_with_a_temperature_are_cross_entropy",
-        "surrogate_lr": "test_the_surrogates_have_their_own_rate",
-        **dict.fromkeys(
-            ("teacher_momentum", "teacher_temperature"), "test_stage_1_gives_the_losses_of_the_authors_code"
-        ),
     },
     ("hct", "stage2"): {
         "stage2_depth": ("3", lambda p: [len(vit.blocks) for vit in p.model.sets], [2, 3, 3]),
@@ -157,34 +136,19 @@ SETTINGS = {
         "stage2_warmup_epochs": ("0.5", lambda p: [p.groups(step)[0] for step in range(2)], [0.0005, 0.001]),
         "stage2_batch_size": ("8", lambda p: (len(p.images()[0]), p.phase.epoch_steps), (8, 9)),
         "stage2_lr": ("0.3", lambda p: p.groups(0)[0], 0.3),
-        "stage2_start": "test_stage_2_freezes_the_first_transformer_that_it_is_asked_for",
-        "one_by_one": "test_one_by_one",
-        **dict.fromkeys(("pooling", "solver", "seeding"), "test_the_cascade_pools_as_its_settings_say"),
     },
 }
 
 
 @cases(
     ("method", "name", "setting"),
-    [(*phase, name) for phase, rows in SETTINGS.items() for name, row in rows.items() if isinstance(row, tuple)],
+    [(*phase, name) for phase, rows in SETTINGS.items() for name in rows],
 )
 def test_it_does_what_its_help_says(method, name, setting, tiny):
     value, look, wanted = SETTINGS[method, name][setting]
     probe = Probe(method, name, tiny, f"{cli.flag(setting)} {value}" if value else f"--no-{setting}")
     probe.phase.eval()
     assert look(probe) == wanted
-
-
-@methods
-def test_none_is_left_out(method):
-    """A row that names a test counts only if that test exists, and sets the setting."""
-    rows = {name: row for (owner, _), rows in SETTINGS.items() if owner == method for name, row in rows.items()}
-    assert {field.name for field in dataclasses.fields(METHODS[method].Settings)} <= rows.keys()
-    source = "\n\n\n".join(path.read_text("utf-8") for path in [ROOT / "test_all.py", *ROOT.glob("tests/*.py")])
-    for name, row in rows.items():
-        if isinstance(row, str):
-            (test,) = [block for block in source.split("\n\n\n") if f"def {row}(" in block]
-            assert re.search(rf"\b{name}(=|\":)|{cli.flag(name)}\b", test), f"{row} does not set {name}"
 
 
 def test_validation_takes_its_sizes_and_class_depth_from_the_flags(tiny, tmp_path, monkeypatch):

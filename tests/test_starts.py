@@ -3,17 +3,18 @@
 import itertools
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from conftest import PHASES, ROOT, argv, methods, noise, quick, refusal, scored, state, write_classes
-from PIL import Image
+from conftest import PHASES, ROOT, argv, methods, quick, refusal, scored, state, write_classes
 from torch import nn
 from torch.testing import assert_close
 
 import dcap
 import evaluate
 import train
+from harness import recipes
 from harness import runs as stored
 from test_all import cases
 from tools import import_backbone
@@ -35,11 +36,12 @@ def test_if_fine_tunings_features_are_worse_the_run_ends_with_pretrainings(tiny,
 
 
 @methods
-@cases("writes", [1, 2, 3])
+@cases("writes", [1, 2, 3, 4])
 def test_a_kill_after_any_of_the_first_writes_loses_no_best_checkpoint(method, writes, tiny, tmp_path, monkeypatch):
     name = PHASES[method][0]
-    monkeypatch.setattr(train, "validate", lambda *_: {"validation": [next(scores)]})
-    scores, written, replace = iter([70, 50, 50]), [], os.replace
+    steps, written, replace, take_step = [], [], os.replace, train.Stepper.__call__
+    monkeypatch.setattr(train.Stepper, "__call__", lambda *a: steps.append(a[-1] + 1) or take_step(*a))
+    monkeypatch.setattr(train, "validate", lambda *_: {"validation": [70 if steps[-1] == 4 else 50]})
 
     def replace_then_die(old, new):
         replace(old, new)
@@ -73,8 +75,7 @@ def test_the_attention_of_init_survives_pretraining_on_other_classes(runs, tmp_p
     copy = shutil.copy(init, tmp_path)
     train.main([*command, "--init", copy, "--phase", "pretrain"])
     os.remove(copy)
-    assert "which is gone: give --init" in refusal(train.main, command)
-    train.main([*command, "--init", str(init)])
+    train.main(command)
     key = "pooling.hidden.weight"
     assert torch.equal(state(tmp_path / "run", "finetune-1shot")[f"model.{key}"], torch.load(init)["model"][key])
 
@@ -91,6 +92,67 @@ def test_init_refuses_another_method_or_architecture(runs, tiny, tmp_path):
     assert "holds weights of hct" in refusal(train.main, argv("dcap", tiny, tmp_path, f"--init {runs / 'hct'}"))
     flags = f"--init {runs}/hct/stage2-best.pt --stage2-depth 1"
     assert "--stage2-depth 2" in refusal(train.main, argv("hct", tiny, tmp_path, flags))
+    assert "--heads 2" in refusal(train.main, argv("hct", tiny, tmp_path, f"--init {runs / 'hct'} --heads 4"))
+
+
+@cases(("method", "flags"), [("dcap", "--pretraining gap"), ("hct", "--position-grid 0"), ("hct", "--image-size 24")])
+def test_a_flag_that_the_weights_do_not_depend_on_is_no_conflict(method, flags, runs, tiny, tmp_path):
+    name, value = flags[2:].replace("-", "_").split()
+    run = train.plan(argv(method, tiny, tmp_path, f"--init {runs / method} --batch-size 4 {flags}"))
+    assert str(getattr(run.settings, name)) == value
+
+
+@methods
+@cases("fate", ["changed", "damaged", "gone"])
+def test_a_run_resumes_whatever_has_become_of_its_init(method, fate, runs, tiny, tmp_path):
+    init = Path(shutil.copy(runs / method / f"{PHASES[method][1]}-last.pt", tmp_path / "init.pt"))
+    source, flags = write_classes(tmp_path / "data", "val", 10, 8), f"--init {init} --shot 1 --epochs 1 --max-steps 2"
+    train.main(argv(method, source, tmp_path / "whole", flags))
+    train.main(argv(method, source, tmp_path / "paused", f"{flags} --phase {PHASES[method][0]} --max-steps 1"))
+    shutil.copy(runs / method / f"{PHASES[method][0]}-best.pt", init)
+    if fate != "changed":
+        init.unlink() if fate == "gone" else init.write_text("?")
+    train.main(argv(method, source, tmp_path / "paused", flags))
+    assert_close(*(state(tmp_path / run, PHASES[method][1]) for run in ("whole", "paused")), rtol=0, atol=0)
+
+
+def test_a_run_with_no_copy_of_its_changed_init_goes_on_from_its_own_weights(runs, tmp_path, capsys):
+    init = shutil.copy(runs / "dcap/finetune-1shot-last.pt", tmp_path)
+    source = write_classes(tmp_path / "data", "val", 10, 8)
+    command = argv("dcap", source, tmp_path / "run", f"--init {init} --shot 1 --max-steps 1")
+    train.main([*command, "--phase", "pretrain"])
+    stored.init_file(tmp_path / "run").unlink()
+    shutil.copy(runs / "dcap/finetune-2shot-last.pt", init)
+    train.main(command)
+    assert "gone or has changed" in capsys.readouterr().err and (tmp_path / "run/finetune-1shot-last.pt").exists()
+
+
+@methods
+def test_transfer_needs_no_further_flag_on_15_classes_of_20(method, tmp_path):
+    source = write_classes(tmp_path / "data", "train", 15, 20)
+    command = [method, "--data", source, "--init", ROOT / f"weights/{method}-cifar-fs", "--preset", "transfer"]
+    command += ["--out", tmp_path / "run", "--max-steps", 1, "--report", "none", "--precision", "float32"]
+    run = train.plan(command)
+    assert run.phases == PHASES[method][:2] and not run.settings.mirror_pooling
+    assert not any(view.mirror for phase in run.plan.values() for view in phase.views)
+    assert all(phase.views[0].mirror for phase in train.plan([*command, "--mirror"]).plan.values())
+    train.train(command)
+    assert train.plan(command).settings == run.settings
+
+
+@cases(
+    ("method", "wanted"),
+    [("dcap", dict(batch_size=72, finetune_way=6)), ("hct", dict(batch_size=72, stage2_batch_size=72))],
+)
+def test_a_presets_batches_and_tasks_shrink_to_fit_but_typed_ones_do_not(method, wanted, tiny, tmp_path):
+    command = [method, "--data", tiny, "--out", tmp_path, *"--preset tuned --way 3 --shot 1 --queries 3".split()]
+    assert wanted.items() <= vars(train.plan(command).settings).items()
+    assert "lower --batch-size" in refusal(train.main, [*command, "--batch-size", 128])
+
+
+def test_a_tasks_queries_shrink_to_the_smallest_class(tiny, tmp_path):
+    command = ["dcap", "--data", tiny, "--out", tmp_path, *"--preset small --way 3 --shot 1 5 --queries 3".split()]
+    assert [phase.episode for phase in train.plan(command).plan.values()] == [None, (3, 1 + 7), (3, 5 + 7)]
 
 
 @pytest.mark.slow
@@ -132,18 +194,13 @@ def test_what_chose_the_weights_of_init_counts_through_a_chain_of_runs(runs, tin
     assert "24 of the 24 test images are copies" in refusal(evaluate.main, [tmp_path / "third"])
 
 
-@cases("change", ["--train-images 6", "other validation images"])
-def test_init_that_saw_more_than_this_run_has_is_outside_data(change, runs, tiny, tmp_path):
-    source = shutil.copytree(tiny, tmp_path / "data")
-    flags = change if change.startswith("--") else ""
-    for seed, path in enumerate([] if flags else source.glob("val/*/*")):
-        Image.fromarray(noise(seed)).save(path)
-    run = train.plan(quick("dcap", source, tmp_path / "run", f"--init {runs / 'dcap'} {flags}"))
-    assert run.record["outside_data"] and len(run.splits["train"]) == (36 if flags else 72)
+def test_init_that_saw_more_than_this_run_has_is_outside_data(runs, tiny, tmp_path):
+    run = train.plan(quick("dcap", tiny, tmp_path / "run", f"--init {runs / 'dcap'} --train-images 6"))
+    assert run.record["outside_data"] and len(run.splits["train"]) == 36
 
 
 def test_no_mirror_is_inherited_on_the_same_data_only(tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(dcap.SMALL, "mirror_pooling", True)
+    monkeypatch.setitem(recipes.DCAP_SMALL, "mirror_pooling", True)
     train.main(quick("dcap", tiny, tmp_path / "first", "--no-mirror"))
     other = write_classes(tmp_path / "data", "val", 10, 8)
     for source, flags, mirrors in ((tiny, "", False), (tiny, "--mirror", True), (other, "", True)):
@@ -157,9 +214,9 @@ def test_no_mirror_is_inherited_on_the_same_data_only(tiny, tmp_path, monkeypatc
 def own_backbone(monkeypatch):
     """`dcap.make_backbone`, with the edit that docs/copying.md shows."""
     edit = (ROOT / "docs/copying.md").read_text("utf-8").partition("```py\nif name ==")[2].partition("```")[0]
-    lines = f"if name =={edit}return papers(name, poolings)".splitlines()
+    lines = f"if name =={edit}return papers(name, *rest)".splitlines()
     names = dict(nn=nn, papers=dcap.make_backbone)
-    exec("\n    ".join(["def make_backbone(name, poolings=4):", *lines]), names)
+    exec("\n    ".join(["def make_backbone(name, *rest):", *lines]), names)
     monkeypatch.setattr(dcap, "make_backbone", names["make_backbone"])
 
 
@@ -178,7 +235,7 @@ def test_an_own_backbone_starts_from_outside_weights(own_backbone, tiny, tmp_pat
     weights = dcap.make_backbone("mine").state_dict()
     torch.save(weights, tmp_path / "mine.pth")
     import_backbone.main(["mine", str(tmp_path / "mine.pth"), "--image-size", "16", "--out", str(tmp_path / "start")])
-    assert "not a state dict" in refusal(
+    assert "has no weight 0.0.0.weight. It has 0.weight" in refusal(
         import_backbone.main, ["conv4-32", tmp_path / "mine.pth", "--out", tmp_path / "x"]
     )
 

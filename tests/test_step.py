@@ -25,7 +25,7 @@ from test_all import (
 def test_a_step_at_the_papers_true_shapes(method, name):
     few = "--finetune-batch-size 1 --finetune-queries 1 1" if method == "dcap" else "--stage2-batch-size 1"
     run = train.plan([method, *f"--preset paper --batch-size 1 --way 2 --out unused {few}".split()])
-    phase, shapes = run.method.make_phase(name, run.settings, 64, 38_400), set()
+    phase, shapes = run.method.make_phase(name, run.settings, 64, 38_400, {}), set()
     for module in phase.modules():
         if isinstance(module, hct.Block | dcap.Residual):
             module.register_forward_pre_hook(lambda _, inputs: shapes.add(tuple(inputs[0].shape[1:])))

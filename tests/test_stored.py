@@ -5,14 +5,14 @@ import shutil
 
 import pytest
 import torch
-from conftest import PHASES, ROOT, methods, photo, scored
+from conftest import PHASES, ROOT, argv, methods, photo, scored, state
 
 import evaluate
 import train
 from harness import runs as stored
 from test_all import cases
 
-FIXTURES = ROOT / "tests/fixtures"  # commit 4ec93d0 wrote format 1, af934be format 2, and 3bf8e6f format 3
+FIXTURES = ROOT / "tests/fixtures"  # the commits 4ec93d0, af934be, 3bf8e6f and c185704 wrote formats 1 to 4
 EXPECTED = json.loads((FIXTURES / "format-1/expected.json").read_text())
 
 
@@ -87,3 +87,30 @@ def test_a_retired_setting_is_mentioned_only_where_it_shaped_a_run(file, setting
 def test_a_setting_that_a_run_lacks_takes_its_former_default():
     settings = evaluate.read_checkpoint(FIXTURES / "format-1/dcap/finetune-1shot-last.pt")["settings"]
     assert (settings["regressor_kernel"], settings["epsilon"]) == (1, "printed")
+
+
+def test_format_4_resumes_as_it_did_with_our_recipes(tiny, tmp_path):
+    run, expected = shutil.copytree(FIXTURES / "format-4/dcap", tmp_path / "run"), FIXTURES / "format-4/expected.json"
+    flags = "--phase finetune --log-every 1 --precision float32 --device cpu"
+    train.train(["dcap", "--out", run, "--data", tiny, *flags.split()])
+    losses = [entry["loss"] for entry in stored.read_log(run) if "loss" in entry]
+    assert losses == pytest.approx(json.loads(expected.read_text())["losses"], rel=1e-3)
+
+
+def test_an_older_classifier_goes_on_cropping_and_mirroring_when_saved_again(tmp_path):
+    evaluate.Classifier.load(FIXTURES / "format-4/classifier.pt").save(tmp_path / "again.pt")
+    expected = json.loads((FIXTURES / "format-4/expected.json").read_text())["scores"]
+    (row,) = evaluate.Classifier.load(tmp_path / "again.pt").predict(photo().resize((96, 32)))
+    assert row["scores"] == pytest.approx(expected, abs=2e-4)
+
+
+def test_a_resnet12_with_no_last_batch_norm_resumes_and_serves_as_init(tiny, tmp_path):
+    flags = "--backbone resnet12 --poolings 4 --phase pretrain --batch-size 4 --max-steps"
+    train.train(argv("dcap", tiny, tmp_path / "old", f"--resnet printed {flags} 1"))
+    checkpoint = torch.load(tmp_path / "old/pretrain-last.pt")
+    del checkpoint["settings"]["resnet"], checkpoint["run"]["flags"]["resnet"]  # as it was stored before that setting
+    torch.save(checkpoint, tmp_path / "old/pretrain-last.pt")
+
+    train.train(argv("dcap", tiny, tmp_path / "old", f"{flags} 2"))
+    run = train.plan(argv("dcap", tiny, tmp_path / "new", f"--init {tmp_path / 'old'} {flags} 1"))
+    assert run.settings.resnet == "printed" and "model.backbone.4.0.weight" not in state(tmp_path / "old", "pretrain")

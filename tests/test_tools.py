@@ -13,7 +13,6 @@ import torch
 from conftest import (
     PHASES,
     REAL,
-    ROOT,
     Trap,
     argv,
     methods,
@@ -28,6 +27,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 import data
+import dcap
 import evaluate
 import hct
 import train
@@ -39,7 +39,7 @@ from test_all import (
     cases,
     their_cascade,
 )
-from tools import convert, cost, experiments, export, figures, import_vit, mutate, photos, reproduce, surrogates
+from tools import convert, cost, experiments, export, figures, import_backbone, import_vit, photos, reproduce
 
 
 @real_data
@@ -180,23 +180,18 @@ def test_an_exported_run_scores_the_same_and_is_never_overwritten(method, runs, 
 def test_photos_counts_labels_and_rejections(runs, tmp_path, capsys):
     for name, i in itertools.product(("red", "lime", "blue"), range(8)):
         (tmp_path / name).mkdir(exist_ok=True)
-        image = Image.new("RGB", (64, 16), name)
-        image.putpixel((0, i), (9, 9, 9))  # outside the middle square: no copy, and yet the same feature
+        image = Image.new("RGB", (16, 16), name)
+        image.putpixel((8, 4 + i), (255, 255, 255))  # another picture, with nearly the same feature
         image.save(tmp_path / name / f"{i}.png")
     photos.main([str(runs / "dcap"), str(tmp_path), "--known", "2"])
-    assert re.findall(r"\d+ of \d+", capsys.readouterr().out) == ["6 of 6", "0 of 6", "0 of 0", "5 of 5"]
+    right, _, wrong, strangers = re.findall(r"\d+ of \d+", capsys.readouterr().out)
+    assert (right, wrong, strangers) == ("6 of 6", "0 of 0", "5 of 5")
 
 
 def test_curves_of_a_run_in_its_first_epoch(runs, tmp_path):
     (tmp_path / "log.jsonl").write_text((runs / "hct/log.jsonl").read_text()[:1500])
     figures.main([str(tmp_path)])
     assert os.listdir(tmp_path / "figures") == ["curves.png"]
-
-
-def test_every_planted_mistake_still_fits_the_code():
-    for file, mistakes in mutate.MISTAKES.items():
-        source = (ROOT / file).read_text(encoding="utf-8")
-        assert [right for right, _ in mistakes if source.count(right) != 1] == []
 
 
 @cases("phase", ["stage1", "stage2"])
@@ -207,7 +202,7 @@ def test_training_from_imported_weights(phase, tiny, tmp_path, capsys):
     flags = f"--init {tmp_path / 'imported'} --max-steps 2 --report test" + " --phase stage1" * (phase == "stage1")
     train.main(argv("hct", tiny, tmp_path / "run", flags))
     assert "saw outside data: vit.pth" in capsys.readouterr().out
-    first = evaluate.load_model(tmp_path / "run", stage=1).sets[0].state_dict()
+    first = evaluate.load_model(tmp_path / f"run/{phase}-last.pt", stage=1).sets[0].state_dict()
     assert_close(first, weights, atol=0.01, rtol=0)
     assert torch.equal(first["pos_embed"], weights["pos_embed"]) == (phase == "stage2")
     for run, flags in itertools.product(
@@ -250,8 +245,11 @@ def test_cost_against_a_count_by_hand(runs, tmp_path, capsys):
 
 def test_reproduce_runs_resumes_and_pairs(tiny, tmp_path, monkeypatch, capsys):
     flags = " ".join(argv("dcap", "D", "O", "--shot 1")[5:])
-    rows = [reproduce.Row(name, f"dcap {flags} --pooling {name}", "", "1 / 2") for name in ("attentive", "gap")]
-    rows.append(reproduce.Row("gap/pretrain", f"dcap {flags} --pooling gap --phase pretrain"))
+    rows = [
+        reproduce.Row(name, name.title(), f"dcap {flags} --pooling {name}", "", "1 / 2")
+        for name in ("attentive", "gap")
+    ]
+    rows.append(reproduce.Row("gap/pretrain", "Pretrained", f"dcap {flags} --pooling gap --phase pretrain"))
     monkeypatch.setitem(reproduce.TABLES, "tiny", rows)
     command = ["tiny", "--data", str(tiny), "--runs", str(tmp_path), "--results", str(tmp_path)]
     reproduce.main([*command, "--rows", "attentive"])
@@ -263,60 +261,21 @@ def test_reproduce_runs_resumes_and_pairs(tiny, tmp_path, monkeypatch, capsys):
     assert saved["gap/pretrain"]["scores"] != saved["gap"]["scores"]  # one folder, two checkpoints
     assert f"{other['accuracy']:.2f}" in capsys.readouterr().out and str(tmp_path) not in json.dumps(saved)
     reproduce.main([*command, "--seed", "1"])  # another seed is paired with its own first row
-    assert "from attentive-seed1 |" in capsys.readouterr().out
+    assert json.loads((tmp_path / "tiny.json").read_text())["gap-seed1"]["scores"][0]["against"] == "attentive-seed1"
+    table = capsys.readouterr().out
+    assert "| Gap, seed 1 |" in table and "5-shot" not in table
 
 
-def test_reproduce_trains_a_chain_of_rows_and_tests_only_those_that_ask(tiny, tmp_path, monkeypatch, capsys):
+def test_reproduce_trains_the_first_phase_that_a_row_starts_from(tiny, tmp_path, monkeypatch, capsys):
     flags = " ".join(["dcap", *argv("dcap", "D", "O", "--shot 1 --max-steps 2")[5:]])
-    rows = [
-        reproduce.Row("one", flags, None),
-        reproduce.Row("two", f"{flags} --init one/finetune-1shot-last.pt --phase pretrain", None),
-        reproduce.Row("three", f"{flags} --init two", against="three"),
-    ]
+    rows = [reproduce.Row(name, name, f"{flags} --init one", against=name) for name in ("two", "three")]
+    monkeypatch.setitem(reproduce.TABLES, "first", [reproduce.Row("one", "one", flags)])
     monkeypatch.setitem(reproduce.TABLES, "tiny", rows)
-    command = ["tiny", "--data", str(tiny), "--runs", str(tmp_path), "--results", str(tmp_path)]
-    reproduce.main([*command, "--rows", "three"])  # which needs the other two
-    for later, earlier in (("two", "one/finetune-1shot-last.pt"), ("three", "two")):
-        start = stored.open_run(tmp_path / earlier)["model"]
-        assert stored.open_run(tmp_path / later)["init_weights"] == checkpoints.fingerprint(start)
-    capsys.readouterr()
-    reproduce.main(command)
-    table, progress = capsys.readouterr()
-    assert [path.parent.name for path in tmp_path.glob("*/*.scores")] == ["three"]
-    assert "| two | only validated |" in table
-    assert progress.count(f"the run is in {tmp_path / 'one'}") == 1  # and not once more for each later row
-
-
-def test_the_search_lengthens_the_best_weight_and_goes_by_each_runs_peak():
-    loss = surrogates.Loss("name", "", "", (1, 2, 3))
-    curves = {(1, 25): [50, 52], (2, 25): [56, 40], (3, 25): [51, 55], (2, 50): [57, 30]}
-    winner, peaks = surrogates.search(loss, lambda trial: curves[trial.weight, trial.epochs])
-    assert winner.name == "name-w2-e50" and list(peaks.values()) == [52, 56, 55, 57]
-    curves[2, 50] = [55, 55]
-    assert surrogates.search(loss, lambda trial: curves[trial.weight, trial.epochs])[0].name == "name-w2-e25"
-
-
-def test_the_surrogates_table_tests_only_each_winners_seeds(tiny, tmp_path, monkeypatch, capsys):
-    stats = pytest.importorskip("scipy.stats")
-    losses = [loss._replace(weights=loss.weights[:1]) for loss in surrogates.LOSSES[::2]]
-    recipe = " ".join(["hct", *argv("hct", "D", "O", "--phase stage1 --shot 1")[5:]])
-    for name, value in dict(RECIPE=recipe, LOSSES=losses, LENGTHS=(1, 2), SEEDS=(0, 1)).items():
-        monkeypatch.setattr(surrogates, name, value)
-    command = ["hct-surrogates", "--data", str(tiny), "--runs", str(tmp_path), "--results", str(tmp_path)]
-    reproduce.main(command)
-    saved = json.loads((tmp_path / "hct-surrogates.json").read_text())
-    assert all(len(record["curve"]) == record["settings"]["epochs"] for record in saved.values())
-
-    def last_accuracies(loss):
-        scores = [score for name in saved if name.startswith(loss) for score in saved[name]["scores"]]
-        return [score["accuracy"] for score in scores if score["checkpoint"] == "stage1-last.pt"]
-
-    soft, ce = last_accuracies("soft"), last_accuracies("ce")
-    assert (len(saved), len(soft), len(ce)) == (6, 2, 2)  # of each loss's three runs, the loser is not tested
-    mean, lead, interval = map(float, re.findall(r"-?[\d.]+", capsys.readouterr().out.splitlines()[-1]))
-    low, high = stats.ttest_ind(soft, ce).confidence_interval()
-    assert (mean, lead, interval) == pytest.approx((np.mean(soft), (low + high) / 2, (high - low) / 2), 0.01, 0.01)
-    assert "leave out --rows and --seed" in refusal(reproduce.main, [*command, "--seed", 1])
+    reproduce.main(["tiny", "--data", str(tiny), "--runs", str(tmp_path), "--results", str(tmp_path)])
+    start = stored.open_run(tmp_path / "one")
+    assert start["phase"] == "pretrain" and not list(tmp_path.glob("one/*.scores"))
+    assert stored.open_run(tmp_path / "three")["init_weights"] == checkpoints.fingerprint(start["model"])
+    assert capsys.readouterr().err.count(f"the run is in {tmp_path / 'one'}") == 1  # and not once for each row
 
 
 def test_reproduce_pairs_only_lines_that_share_their_tasks():
@@ -337,9 +296,7 @@ def test_every_table_row_is_a_valid_command(runs):
     for row in (row for rows in reproduce.TABLES.values() for row in rows):
         words = row.train.split()
         cli.train_parser("", words[0]).parse_args(words[1:])
-        assert (
-            not cli.evaluate_parser("", evaluate.CLASSIFIERS).parse_args(["RUN", *(row.evaluate or "").split()]).split
-        )
+        assert not cli.evaluate_parser("", evaluate.CLASSIFIERS).parse_args(["RUN", *row.evaluate.split()]).split
 
 
 def test_a_look_alike_of_the_authors_two_files_gives_their_features_by_their_protocol(tiny, tmp_path, capsys):
@@ -408,3 +365,57 @@ def test_a_small_export_gives_nearly_the_same_features_and_can_be_built_on(metho
         argv(method, tiny, tmp_path / "run", f"--init {tmp_path}/out --max-steps 1 --report val --batch-size 4")
     )
     assert not rows[0]["outside_data"]
+
+
+@cases("is_zip", [True, False])
+@cases(
+    "wrap",
+    [
+        lambda w: {"args": argparse.Namespace(lr=1), "best": np.float32(0.5), "state_dict": w},
+        lambda w: {f"module.backbone.{name}": x for name, x in w.items()} | {"module.fc.weight": torch.ones(2)},
+    ],
+)
+def test_a_backbone_imports_in_any_wrapping(wrap, is_zip, tmp_path):
+    weights = dcap.make_backbone("conv4-32").state_dict()
+    torch.save(wrap(weights), tmp_path / "theirs.pth", _use_new_zipfile_serialization=is_zip)
+    import_backbone.main(["conv4-32", f"{tmp_path}/theirs.pth", "--out", f"{tmp_path}/run"])
+    assert_close(evaluate.load_model(tmp_path / "run").backbone.state_dict(), weights)
+
+
+@cases("form", ["released", "printed"])
+def test_either_resnet12_imports(form, tmp_path):
+    weights = dcap.make_backbone("resnet12", resnet=form).state_dict()
+    torch.save(weights, tmp_path / "theirs.pth")
+    import_backbone.main(["resnet12", f"{tmp_path}/theirs.pth", "--image-size", "16", "--out", f"{tmp_path}/run"])
+    assert_close(evaluate.load_model(tmp_path / "run").backbone.state_dict(), weights)
+
+
+def test_a_backbones_file_is_refused_by_its_cause(tmp_path):
+    weights = dcap.make_backbone("conv4-32").state_dict()
+    for content, message in (
+        ({"student": weights, "teacher": weights}, "several backbones, under student., teacher."),
+        (dcap.make_backbone("conv4-64").state_dict(), "not a state dict of the backbone conv4-32"),
+        (Trap(tmp_path / "ran"), "could run code"),
+    ):
+        torch.save(content, tmp_path / "x.pth")
+        assert message in refusal(import_backbone.main, ["conv4-32", tmp_path / "x.pth", "--out", tmp_path / "run"])
+    assert os.listdir(tmp_path) == ["x.pth"]
+
+
+def test_a_normalisation_that_is_not_in_the_cache_is_not_guessed(tmp_path, monkeypatch):
+    from huggingface_hub.errors import LocalEntryNotFoundError
+    from transformers import Dinov2Config, Dinov2Model
+
+    def from_the_cache(source, name):
+        if not (tmp_path / "cache" / name).exists():
+            raise LocalEntryNotFoundError("offline")
+        return tmp_path / "cache" / name
+
+    Dinov2Model(Dinov2Config(hidden_size=24, num_hidden_layers=1, num_attention_heads=3)).save_pretrained(
+        tmp_path / "cache"
+    )
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", from_the_cache)
+    command = ["some/model", "--out", str(tmp_path / "run")]
+    assert "give --mean and --std" in refusal(import_vit.main, command) and not (tmp_path / "run").exists()
+    import_vit.main([*command, *"--mean 0.5 0.5 0.5 --std 0.5 0.5 0.5".split()])
+    assert (tmp_path / "run/stage1-best.pt").exists()

@@ -6,13 +6,20 @@ import numpy as np
 import pytest
 import torch
 from conftest import CPU, noise, photo
-from PIL import Image, ImageFilter, ImageOps
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from torch.testing import assert_close
 
 import data
 import readers
 from test_all import cases
-from tools import baselines
+
+
+def pillows_jitter(image, change, amount):
+    """Pillow's change of brightness (0), contrast (1), saturation (2) or hue (3)."""
+    if change < 3:
+        return (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)[change](image).enhance(1 + amount)
+    hue, *rest = image.convert("HSV").split()
+    return Image.merge("HSV", [hue.point(lambda h: (h + round(255 * amount)) % 255), *rest]).convert("RGB")
 
 
 # Against Pillow, in grey levels of 255: the largest error, and the mean.
@@ -35,7 +42,7 @@ def test_colour_against_pillow(operation, largest, mean):
         draws, order = torch.full((1, data.COLOUR_DRAWS), draw), []
         if operation in changes:
             order, view = [changes.index(operation)], data.View(64, jitter=1)
-            wanted = baselines.jitter(image, order[0], (2 * draw - 1) * (0.4, 0.4, 0.2, 0.1)[order[0]])
+            wanted = pillows_jitter(image, order[0], (2 * draw - 1) * (0.4, 0.4, 0.2, 0.1)[order[0]])
         elif operation == "blur":
             view, wanted = data.View(64, blur=(1,)), image.filter(ImageFilter.GaussianBlur(0.1 + 1.9 * draw))
         elif operation == "grey":

@@ -5,14 +5,10 @@ The benchmark times them, and the tests use them as oracles. So they import noth
 
 import copy
 import math
-import random
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from torch import Tensor, nn
 
 # ---- Spectral tokens pooling -----------------------------------------------------------------------
@@ -57,7 +53,10 @@ def cluster_means(tokens: Tensor, labels: Tensor) -> Tensor:
 def normalised_cut(logits: Tensor, adjacency: Tensor, labels: Tensor) -> float:
     """What spectral clustering minimises: the sum over clusters of the share of their weight that leaves."""
     weights, members = edge_weights(logits, adjacency), F.one_hot(labels).T.to(logits.dtype)
-    return float((1 - (members @ weights * members).sum(dim=1) / (members @ weights).sum(dim=1)).sum())
+    outgoing = members @ weights
+    total = outgoing.sum(dim=1)
+    inside = (outgoing * members).sum(dim=1)
+    return float((1 - inside / total).sum())
 
 
 def variance_kept(tokens: Tensor, labels: Tensor) -> float:
@@ -69,23 +68,18 @@ def variance_kept(tokens: Tensor, labels: Tensor) -> float:
 # ---- Evaluation ------------------------------------------------------------------------------------
 
 
-def linear_classifier(support: Tensor, labels: Tensor, original: bool = False) -> Tensor:
-    """One task's linear classifier (way, D) by autograd: our full-batch form, or S2M2's `original` SGD."""
+def linear_classifier(support: Tensor, labels: Tensor) -> Tensor:
+    """One task's linear classifier (way, D), by autograd."""
     x, way = F.normalize(support, dim=1), int(labels.max()) + 1
-    if original:
-        row = nn.Linear(x.shape[1], way, bias=False).to(x.device).weight.detach()
-        batches = [batch for _ in range(300) for batch in torch.randperm(len(x)).split(4)]
-        options: dict[str, Any] = dict(lr=0.01, momentum=0.9, dampening=0.9)
-    else:
-        means = torch.stack([x[labels == c].mean(dim=0) for c in range(way)])
-        row = F.normalize(means - means.mean(dim=0)) / 3**0.5
-        batches, options = [torch.arange(len(x))] * 100, dict(lr=min(0.03 * math.ceil(len(x) / 4), 1))
+    means = torch.stack([x[labels == c].mean(dim=0) for c in range(way)])
+    row = F.normalize(means - means.mean(dim=0)) / 3**0.5
     length = row.norm(dim=1, keepdim=True)
-    optimizer = torch.optim.SGD([row.requires_grad_(), length.requires_grad_()], weight_decay=1e-3, **options)
+    lr = min(0.03 * math.ceil(len(x) / 4), 1)
+    optimizer = torch.optim.SGD([row.requires_grad_(), length.requires_grad_()], lr, weight_decay=1e-3)
     class_weights = 1 / labels.bincount()  # so that every class counts the same
-    for batch in batches:
+    for _ in range(100):
         optimizer.zero_grad()
-        F.cross_entropy(2 * x[batch] @ (length * F.normalize(row)).T, labels[batch], class_weights).backward()
+        F.cross_entropy(2 * x @ (length * F.normalize(row)).T, labels, class_weights).backward()
         optimizer.step()
     weights: Tensor = (length * F.normalize(row)).detach()
     return weights
@@ -94,7 +88,7 @@ def linear_classifier(support: Tensor, labels: Tensor, original: bool = False) -
 def task_accuracies(
     features: Tensor, labels: Tensor, tasks: Tensor, shot: int, all_queries: bool, classifier: str
 ) -> Tensor:
-    """Score tasks (T, way, shot + queries) one by one. `classifier` may also be "s2m2", the original."""
+    """Score tasks (T, way, shot + queries) one by one."""
     members = {int(label): (labels == label).nonzero()[:, 0] for label in labels.unique()}
     classes = torch.arange(tasks.shape[1], device=features.device)
     support_labels, accuracies = classes.repeat_interleave(shot), features.new_empty(len(tasks))
@@ -108,44 +102,13 @@ def task_accuracies(
         elif classifier == "centroid":
             weights, names = F.normalize(support.mean(dim=1)), classes
         else:
-            weights, names = linear_classifier(support.flatten(0, 1), support_labels, classifier == "s2m2"), classes
-        guesses = names[(features[torch.cat(queries)] @ weights.T).argmax(dim=1)].split([len(q) for q in queries])
-        accuracies[index] = torch.stack([(guess == c).float().mean() for c, guess in enumerate(guesses)]).mean()
+            weights, names = linear_classifier(support.flatten(0, 1), support_labels), classes
+        scores = features[torch.cat(queries)] @ weights.T
+        guesses = names[scores.argmax(dim=1)]
+        guesses_by_class = guesses.split([len(images) for images in queries])
+        by_class = [(guess == label).float().mean() for label, guess in enumerate(guesses_by_class)]
+        accuracies[index] = torch.stack(by_class).mean()
     return accuracies.cpu()
-
-
-# ---- Views -----------------------------------------------------------------------------------------
-
-
-def jitter(image: Image.Image, change: int, amount: float) -> Image.Image:
-    """Pillow's change of brightness (0), contrast (1), saturation (2) or hue (3)."""
-    if change < 3:
-        return (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)[change](image).enhance(1 + amount)
-    hue, *rest = image.convert("HSV").split()
-    return Image.merge("HSV", [hue.point(lambda h: (h + round(255 * amount)) % 255), *rest]).convert("RGB")
-
-
-def multi_crop(image: Image.Image) -> list[Tensor]:
-    """DINO's 2 global and 8 local views, all in Pillow."""
-    views = []
-    for size, area, blur, solarise in [(224, (0.4, 1), 1, 0), (224, (0.4, 1), 0.1, 0.2)] + 8 * [
-        (96, (0.05, 0.4), 0.5, 0)
-    ]:
-        w = h = math.inf
-        while w > image.width or h > image.height:
-            pixels, aspect = image.width * image.height * random.uniform(*area), (4 / 3) ** random.uniform(-1, 1)
-            w, h = math.sqrt(pixels * aspect), math.sqrt(pixels / aspect)
-        left, top = random.uniform(0, image.width - w), random.uniform(0, image.height - h)
-        view = image.resize((size, size), Image.Resampling.BICUBIC, (left, top, left + w, top + h))
-        view = ImageOps.mirror(view) if random.random() < 0.5 else view
-        for change in random.sample(range(4), 4) if random.random() < 0.8 else []:
-            view = jitter(view, change, random.uniform(-1, 1) * (0.4, 0.4, 0.2, 0.1)[change])
-        view = view.convert("L").convert("RGB") if random.random() < 0.2 else view
-        view = view.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2))) if random.random() < blur else view
-        view = ImageOps.solarize(view) if random.random() < solarise else view
-        x = torch.from_numpy(np.array(view)) / 255
-        views.append(((x - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])).permute(2, 0, 1))
-    return views
 
 
 # ---- Models and their training steps ---------------------------------------------------------------
@@ -166,9 +129,13 @@ def backbone(w: Weights, x: Tensor, poolings: int) -> Tensor:
         if f"{name}.0.weight" in w:
             x = F.relu(layer(x, name))
         else:
-            y = F.leaky_relu(layer(F.leaky_relu(layer(x, f"{name}.body.0"), 0.1), f"{name}.body.2"), 0.1)
+            y = F.leaky_relu(layer(x, f"{name}.body.0"), 0.1)
+            y = F.leaky_relu(layer(y, f"{name}.body.2"), 0.1)
             x = F.leaky_relu(layer(y, f"{name}.body.4") + layer(x, f"{name}.shortcut"), 0.1)
         x = F.max_pool2d(x, 2) if i < poolings else x
+    if "backbone.4.0.weight" in w:  # the end of the authors' ResNet12
+        x = F.batch_norm(x, None, None, w["backbone.4.0.weight"], w["backbone.4.0.bias"], training=True)
+        x = F.leaky_relu(x, 0.1)
     return x
 
 
@@ -191,8 +158,10 @@ def vit(w: Weights, name: str, x: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     if x.ndim == 4:
         kernel, side = w[f"{name}.patch_embed.proj.weight"], math.isqrt(position.shape[1] - 1)
         x = F.conv2d(x, kernel, w[f"{name}.patch_embed.proj.bias"], stride=kernel.shape[-1])
-        table = F.interpolate(position[:, 1:].mT.reshape(1, width, side, side), x.shape[2:], mode="bicubic").flatten(2)
-        x = torch.cat([w[f"{name}.cls_token"].repeat(len(x), 1, 1), x.flatten(2).mT], dim=1)
+        grid = position[:, 1:].mT.reshape(1, width, side, side)
+        table = F.interpolate(grid, x.shape[2:], mode="bicubic").flatten(2)
+        cls_tokens = w[f"{name}.cls_token"].repeat(len(x), 1, 1)
+        x = torch.cat([cls_tokens, x.flatten(2).mT], dim=1)
     else:
         table = F.interpolate(position[:, 1:].mT, x.shape[1] - 1, mode="linear")
     x = x + torch.cat([position[:, :1], table.mT], dim=1)
@@ -204,8 +173,11 @@ def vit(w: Weights, name: str, x: Tensor, heads: int) -> tuple[Tensor, Tensor]:
         qkv = linear(w, f"{block}.attn.qkv", norm(f"{block}.norm1", x))
         q, k, v = qkv.reshape(len(x), -1, 3, heads, width // heads).permute(2, 0, 3, 1, 4)
         logits = q @ k.mT * (width // heads) ** -0.5
-        x = x + linear(w, f"{block}.attn.proj", (logits.softmax(dim=-1) @ v).transpose(1, 2).reshape(x.shape))
-        x = x + linear(w, f"{block}.mlp.fc2", F.gelu(linear(w, f"{block}.mlp.fc1", norm(f"{block}.norm2", x))))
+        attended = logits.softmax(dim=-1) @ v
+        attended = attended.transpose(1, 2).reshape(x.shape)
+        x = x + linear(w, f"{block}.attn.proj", attended)
+        hidden = linear(w, f"{block}.mlp.fc1", norm(f"{block}.norm2", x))
+        x = x + linear(w, f"{block}.mlp.fc2", F.gelu(hidden))
     return norm(f"{name}.norm", x), logits
 
 
@@ -220,14 +192,21 @@ def head(w: Weights, name: str, x: Tensor) -> Tensor:
 def dino_loss(student: Sequence[Tensor], teacher: Sequence[Tensor], centre: Tensor, temperature: float) -> Tensor:
     """HCTransformers' Eq. 1, from each view's head output (B, K)."""
     targets = [((t - centre) / temperature).softmax(dim=1) for t in teacher]
-    pairs = [F.cross_entropy(s / 0.1, t) for i, t in enumerate(targets) for j, s in enumerate(student) if i != j]
+    pairs = []
+    for i, target in enumerate(targets):
+        for j, logits in enumerate(student):
+            if i != j:
+                pairs.append(F.cross_entropy(logits / 0.1, target))
     return torch.stack(pairs).mean()
 
 
 def surrogate_loss(views: Sequence[Tensor], surrogates: Tensor, released: bool) -> Tensor:
     """Eq. 5 and 7, from each global view's logits (B, K)."""
     pairs = [(surrogates, view) if released else (view, surrogates) for view in views]
-    return torch.stack([F.kl_div(q.log_softmax(1), p.softmax(1), reduction="batchmean") for p, q in pairs]).mean()
+    divergences = []
+    for p, q in pairs:
+        divergences.append(F.kl_div(q.log_softmax(1), p.softmax(1), reduction="batchmean"))
+    return torch.stack(divergences).mean()
 
 
 def stage1_loss(
@@ -237,12 +216,15 @@ def stage1_loss(
     batch, name = len(labels), "objectives.0"
     stacked = [view.transpose(0, 1).flatten(0, 1) for view in views]
     with torch.no_grad():
-        teacher = head(w, f"{name}.teacher_head", vit(w, "teacher.sets.0", stacked[0], heads)[0][:, 0])
+        teacher_tokens, _ = vit(w, "teacher.sets.0", stacked[0], heads)
+        teacher = head(w, f"{name}.teacher_head", teacher_tokens[:, 0])
     outputs = [vit(w, "student.sets.0", x, heads) for x in stacked]
-    student = head(w, f"{name}.head", torch.cat([tokens[:, 0] for tokens, _ in outputs])).split(batch)
+    cls_tokens = torch.cat([tokens[:, 0] for tokens, _ in outputs])
+    student = head(w, f"{name}.head", cls_tokens).split(batch)
     tokens, logits = outputs[0]
     attention = logits[:, :, 0].softmax(dim=-1)[:, :, 1:].sum(dim=1)
-    patches = (attention[..., None] * tokens[:, 1:]).sum(dim=1) / attention.sum(dim=1, keepdim=True)  # Eq. 6
+    weighted = attention[..., None] * tokens[:, 1:]
+    patches = weighted.sum(dim=1) / attention.sum(dim=1, keepdim=True)  # Eq. 6
     attributes = [view if released else view / 0.1 for view in student[:2]]
     surrogates = surrogate_loss(attributes, w[f"{name}.surrogates.class"][labels], released)
     surrogates = surrogates + 0.1 * surrogate_loss(

@@ -66,7 +66,9 @@ def stream_bgr(path: Path, count: int) -> Iterator[np.ndarray]:
         if column_major or dtype != np.uint8 or len(shape) != 4 or shape[0] != count:
             raise TypeError(f"expected {count} uint8 images")
         for _ in range(count):  # OpenCV wrote them, so the channels are in reverse
-            yield np.frombuffer(file.read(int(np.prod(shape[1:]))), np.uint8).reshape(shape[1:])[..., ::-1]
+            content = file.read(int(np.prod(shape[1:])))
+            bgr = np.frombuffer(content, np.uint8).reshape(shape[1:])
+            yield bgr[..., ::-1]
 
 
 def numbered_names(labels: Sequence[int], split: str) -> list[str]:

@@ -7,9 +7,9 @@ paper's Conv4-64, and every training image of every phase counts by the products
 pass. The plot needs the `figures` extra.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,9 +20,11 @@ from torch.utils.flop_counter import FlopCounterMode
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import dcap
     from harness import Refusal, checkpoints, cli, methods, readers, runs
+    from harness.settings import RunSettings, fill
 else:  # installed
     from .. import dcap
     from ..harness import Refusal, checkpoints, cli, methods, readers, runs
+    from ..harness.settings import RunSettings, fill
 
 Curve = list[tuple[float, float]]  # the cost so far, and the accuracy on validation classes
 
@@ -68,7 +70,7 @@ def _check_log_is_whole(run: Path, latest: checkpoints.Checkpoint, logged: Colle
     """Refuse a folder that shows only a part of its run."""
     trained = list(runs.phase_files(run))
     if not latest["run"]["init"]:
-        trained += methods.ancestors(dcap, latest["phase"], checkpoints.settings_of(latest))
+        trained += methods.ancestors(checkpoints.plan_of(latest), latest["phase"])
     for phase in trained:
         if phase not in logged:
             raise Refusal(f"the log of {run} has nothing on {phase}, so the run's cost cannot be counted")
@@ -91,13 +93,12 @@ def _uncounted_init(run: Path) -> str:
 
 def _step_cost(phase: str, checkpoint: checkpoints.Checkpoint) -> float:
     """The cost of one step of `phase`, with the settings of a checkpoint of its run."""
-    settings = replace(dcap.Settings(**checkpoint["settings"]), mirror_pooling=False)  # training sees one view
-    feed = methods.feed_of(dcap, phase, settings)
-    images = feed.batch_size
-    if feed.shot:  # that was a number of tasks
-        images *= (feed.way or checkpoint["run"]["way"]) * (feed.shot + feed.queries)
+    method = methods.METHODS["dcap"]
+    settings = checkpoints.settings_of(checkpoint, one_view=True)  # training sees one view
+    record = method.plan(settings, fill(RunSettings, checkpoint["run"]))[phase]
+    images = record.batch_size * math.prod(record.episode or ())  # a batch of tasks has this many images in each
     unit = _operations(dcap.make_backbone("conv4-64"), 84)
-    return images * _operations(dcap.make_model(phase, settings, classes=1), feed.views[0]["size"]) / unit
+    return images * _operations(method.make_model(phase, settings, 1), record.views[0].size) / unit
 
 
 @torch.no_grad()

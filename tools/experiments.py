@@ -1,6 +1,6 @@
 """Train a run and score it, each only once, and describe it for docs/results/. `tools.reproduce` is the command."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypedDict, cast
 
@@ -10,12 +10,12 @@ from torch import Tensor
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import evaluate
     import train
-    from harness import Refusal, benchmarks, checkpoints, cli, files, methods, processes, results, runs
-    from harness.settings import RunSettings, names_in
+    from harness import Refusal, benchmarks, checkpoints, cli, files, processes, results, runs
+    from harness.settings import Values
 else:  # installed
     from .. import evaluate, train
-    from ..harness import Refusal, benchmarks, checkpoints, cli, files, methods, processes, results, runs
-    from ..harness.settings import RunSettings, names_in
+    from ..harness import Refusal, benchmarks, checkpoints, cli, files, processes, results, runs
+    from ..harness.settings import Values
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,11 @@ class PhaseRecord(TypedDict):
 class Record(TypedDict):
     """What RESULTS/TABLE.json holds for a run."""
 
-    scores: list[results.Result]  # on the test classes; empty if the run was only validated
+    scores: list[results.Result]  # on the test classes
     command: str
     torch: str
     phases: dict[str, PhaseRecord]
-    settings: methods.Values
+    settings: Values
 
 
 class Outcome(NamedTuple):
@@ -92,12 +92,9 @@ def _check_stored_run(words: list[str], folder: Path) -> None:
         return  # `train.py` refuses this itself
 
     # Only the settings of phases that both the row and the folder have can be wrong.
-    first_phase = fresh.method.PHASES[0]
-    only_first_phase = stored["phase"] == first_phase or fresh.phases == [first_phase]
-    relevant = names_in(fresh.method.FirstSettings if only_first_phase else fresh.method.Settings, RunSettings)
-    wanted = {**asdict(fresh.settings), **asdict(fresh.run_settings)}
-    found = {**stored["settings"], **stored["run"]}
-    differing = {name: found[name] for name in relevant if found[name] != wanted[name]}
+    first = fresh.method.first
+    first_phase_only = stored["phase"] == first or fresh.phases == [first]
+    differing = runs.differences(runs.recipe(stored, first_phase_only), runs.recipe(fresh.record, first_phase_only))
     if stored["run"]["init"] and not fresh.init:
         differing["init"] = stored["run"]["init"]
     if differing:

@@ -12,14 +12,14 @@ import json
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
-    from harness import Refusal, checkpoints, cli, files, methods, runs
+    from harness import Refusal, checkpoints, cli, files, runs
 else:  # installed
     from .. import data
-    from ..harness import Refusal, checkpoints, cli, files, methods, runs
+    from ..harness import Refusal, checkpoints, cli, files, runs
 
 _LINES = 100  # the most lines of losses that the log keeps for each phase
 
@@ -31,7 +31,7 @@ def export(run: Path, out: Path, resumable: bool = False, small: bool = False) -
         if not paths:
             raise Refusal(f"{run} is no run folder")
         if resumable:
-            paths.update(run.glob("*-last.pt"))
+            paths.update(run.glob("*-last.pt"), run.glob(runs.init_file(run).name))
 
         for path in sorted(paths):
             checkpoint = checkpoints.read_checkpoint(path)
@@ -72,7 +72,7 @@ def whole_folder(out: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _without_paths(about: methods.Values) -> methods.Values:
+def _without_paths(about: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's "run", or its flags, with each path cut down to its last name."""
     about = dict(about)
     for name in ("data", "init"):

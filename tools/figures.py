@@ -38,7 +38,7 @@ def cascade_rows(model: hct.Cascade, pictures: Tensor) -> Rows:
     side = model.image_size // model.settings.patch
     patch_colours = F.avg_pool2d(pictures, model.settings.patch).flatten(2).mT  # (B, N, 3)
     clusters = torch.arange(side**2).expand(len(pictures), -1)  # (B, N): at first, each patch is its own
-    flow = hct.Flow(data.normalise(pictures))
+    flow = model.enter(data.normalise(pictures))
     rows: Rows = {}
     for index, vit in enumerate(list(model.sets)[:2]):
         encoded = vit(flow.x)
@@ -98,7 +98,7 @@ def draw_tsne(figure: Any, model: methods.Model, split: data.Split) -> None:
     from sklearn.manifold import TSNE
 
     split = split.subset((split.labels < 10) & (split.places() < 60))
-    features = F.normalize(evaluate.embed(model, split)[:, -1]).numpy()
+    features = F.normalize(evaluate.embed(model, split)).numpy()
     points, axis = TSNE(perplexity=min(30, len(split) / 3), random_state=0).fit_transform(features), figure.subplots()
     for label, name in enumerate(split.classes[:10]):
         axis.scatter(*points[split.labels == label].T, s=10, label=name.replace("$", r"\$"))
@@ -205,8 +205,7 @@ def _has_its_data(checkpoint: checkpoints.Checkpoint) -> bool:
 
 def _image_rows(checkpoint: checkpoints.Checkpoint, photos: list[Image.Image], args: argparse.Namespace) -> Rows:
     """The photos as the model gets them, and what the model makes of them."""
-    model: object = checkpoints.build_model(checkpoint, checkpoints.last_stage(checkpoint))
-    assert isinstance(model, hct.Cascade | dcap.Learner)
+    model = checkpoints.build_model(checkpoint, checkpoints.last_stage(checkpoint))
     crops = [data.centre_crop(np.array(photo), model.image_size, model.test_crop) for photo in photos]
     pictures = data.to_float(torch.from_numpy(np.stack(crops)))
     if isinstance(model, hct.Cascade):

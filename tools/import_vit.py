@@ -10,10 +10,8 @@ that is left over or missing is an error. A .pth file does not say how its image
 --mean and --std unless they were ImageNet's.
 """
 
-import argparse
 import json
 import math
-import pickle
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,17 +19,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from .outside import read_weights
 
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import data
     import hct
-    from harness import Refusal, checkpoints, cli, methods, runs, say
+    from harness import Refusal, checkpoints, cli, recipes, runs, say
+    from harness.settings import Values
 else:  # installed
     from .. import data, hct
-    from ..harness import Refusal, checkpoints, cli, methods, runs, say
+    from ..harness import Refusal, checkpoints, cli, recipes, runs, say
+    from ..harness.settings import Values
 
 Weights = dict[str, Tensor]
 _LEFT_OUT = re.compile(r"(head|classifier|fc|pooler)\..*|\w*mask\w*")  # heads and mask tokens, which we do not use
@@ -51,12 +52,12 @@ _NAMES = {  # other names for DINO's: the hub's, and last DINOv2's when its bloc
 }
 
 
-def find_vits(content: Any, source: object) -> dict[str, Weights]:
+def find_vits(content: Weights, source: object) -> dict[str, Weights]:
     """Every ViT in a file's content, under DINO's names, by the prefix that its weights have there.
 
     Whatever wraps it, a ViT has one position embedding. Its other weights share that one's prefix.
     """
-    flat = _flatten(content, "")
+    flat = {_as_dino_names_it(name): x.float() for name, x in content.items()}
     prefixes = [
         name.removesuffix("pos_embed") for name, x in flat.items() if name.endswith("pos_embed") and x.ndim == 3
     ]
@@ -70,14 +71,10 @@ def find_vits(content: Any, source: object) -> dict[str, Weights]:
     return vits
 
 
-def _flatten(content: Any, name: str) -> Weights:
-    """All the tensors in nested dicts and lists, by their dotted names."""
-    if isinstance(content, Tensor):
-        for theirs, ours in _NAMES.items():
-            name = re.sub(theirs, ours, name)
-        return {name[1:]: content.float()}
-    parts = content.items() if isinstance(content, dict) else enumerate(content) if isinstance(content, list) else ()
-    return {key: x for part, inner in parts for key, x in _flatten(inner, f"{name}.{part}").items()}
+def _as_dino_names_it(name: str) -> str:
+    for theirs, ours in _NAMES.items():
+        name = re.sub(theirs, ours, name)
+    return name
 
 
 def _fold(weights: Weights) -> Weights:
@@ -109,27 +106,6 @@ def _choose(vits: dict[str, Weights], source: object) -> list[Weights]:
     return [vits[name] for name in taken]
 
 
-def _load(path: Path) -> Any:
-    """A file's tensors and plain data. A training checkpoint also has its flags and NumPy's numbers."""
-    scalar: Any = np.float64(0).__reduce__()[0]
-    types = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
-    numbers = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *types]  # NumPy 1 had it there
-    try:
-        with torch.serialization.safe_globals([argparse.Namespace, *numbers]):  # none of them runs code
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # a damaged file can raise anything
-        named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        if named:
-            raise Refusal(
-                f"{path} holds something other than weights and plain data, {named[1]}, and loading that could run "
-                "code: save the state dict alone"
-            ) from None
-        reason = str(error).strip().partition("\n")[0][:100]
-        raise Refusal(f"torch cannot read {path} ({type(error).__name__}: {reason})") from None
-
-
 def _renormalise(weights: Weights, mean: Sequence[float], std: Sequence[float]) -> None:
     """Make a model that expects `mean` and `std` take our images instead. The patch embedding is linear, so it can."""
     ours_mean, ours_std, its_mean, its_std = (torch.tensor(x)[:, None, None] for x in (data.MEAN, data.STD, mean, std))
@@ -143,7 +119,7 @@ def _renormalise(weights: Weights, mean: Sequence[float], std: Sequence[float]) 
 class _Source:
     """A model's weights, with what its source says about it. A .pth file says nothing."""
 
-    content: Any
+    content: Weights
     heads: int | None = None
     mean: Sequence[float] = data.MEAN
     std: Sequence[float] = data.STD
@@ -156,18 +132,22 @@ def _hub_file(source: str, name: str) -> Path:
     return Path(source, name) if Path(source).is_dir() else Path(hf_hub_download(source, name))
 
 
-def _read_hub(source: str) -> _Source:
+def _read_hub(source: str, needs_normalisation: bool) -> _Source:
     """A model in the format of the Hugging Face hub."""
     try:
+        from huggingface_hub.errors import EntryNotFoundError
         from safetensors.torch import load_file
 
         config = json.loads(_hub_file(source, "config.json").read_bytes())
         _check_config(config, source)  # before the weights are downloaded
-        mean, std = _hub_normalisation(source)
+        mean, std = _hub_normalisation(source) if needs_normalisation else (data.MEAN, data.STD)
         try:
             weights = load_file(_hub_file(source, "model.safetensors"))
-        except _missing_file_errors():  # older models, such as facebook/dino-vits8, have only this file
-            weights = _load(_hub_file(source, "pytorch_model.bin"))
+        except (
+            FileNotFoundError,
+            EntryNotFoundError,
+        ):  # older models, such as facebook/dino-vits8, have only this file
+            weights = read_weights(_hub_file(source, "pytorch_model.bin"))
     except Refusal:
         raise
     except ImportError:
@@ -178,12 +158,6 @@ def _read_hub(source: str) -> _Source:
     if config["model_type"] == "vit":
         _match_layer_norm_epsilon(weights, config.get("layer_norm_eps", 1e-12))
     return _Source(weights, config["num_attention_heads"], mean, std)
-
-
-def _missing_file_errors() -> tuple[type[Exception], ...]:
-    from huggingface_hub.errors import EntryNotFoundError
-
-    return FileNotFoundError, EntryNotFoundError
 
 
 def _check_config(config: dict[str, Any], source: str) -> None:
@@ -198,9 +172,16 @@ def _check_config(config: dict[str, Any], source: str) -> None:
 
 def _hub_normalisation(source: str) -> tuple[Sequence[float], Sequence[float]]:
     """The mean and deviation that the model's images were normalised by. Without a record, they are ImageNet's."""
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
     try:
         preprocessor = json.loads(_hub_file(source, "preprocessor_config.json").read_bytes())
-    except _missing_file_errors():
+    except LocalEntryNotFoundError:  # the hub could not be asked, so the model may well have a record
+        raise Refusal(
+            f"the hub cannot be reached, and the cache lacks preprocessor_config.json of {source}, which says how its "
+            "images are normalised: try again with a network, or give --mean and --std"
+        ) from None
+    except (FileNotFoundError, EntryNotFoundError):
         return data.MEAN, data.STD
     if not preprocessor.get("do_normalize", True):
         return (0, 0, 0), (1, 1, 1)
@@ -240,7 +221,7 @@ def _fill(settings: hct.Settings, vits: list[Weights]) -> Weights:
     return kept
 
 
-def _first_transformer_sizes(vit: Weights, source: str, heads: int | None) -> methods.Values:
+def _first_transformer_sizes(vit: Weights, source: str, heads: int | None) -> Values:
     """The settings that the shapes of a ViT's weights give away."""
     kernel = vit.get("patch_embed.proj.weight", Tensor())
     if kernel.ndim != 4:
@@ -253,7 +234,7 @@ def _first_transformer_sizes(vit: Weights, source: str, heads: int | None) -> me
 def _later_transformers(cascade: Path) -> tuple[list[Weights], list[Weights]]:
     """The second and the third transformer in the authors' file, each with its teacher. The second has more tokens."""
     by_token_count: dict[int, dict[str, Weights]] = defaultdict(dict)
-    for name, vit in find_vits(_load(cascade), cascade).items():
+    for name, vit in find_vits(read_weights(cascade), cascade).items():
         by_token_count[vit["pos_embed"].shape[1]][name] = vit
     if len(by_token_count) != 2:
         raise Refusal(f"{cascade} does not hold a second and a third transformer")
@@ -262,7 +243,7 @@ def _later_transformers(cascade: Path) -> tuple[list[Weights], list[Weights]]:
 
 
 def _make_checkpoint(
-    phase: str, settings: hct.Settings, cascades: list[list[Weights]], source: _Source, origin: str
+    phase: str, settings: recipes.HctSettings, cascades: list[list[Weights]], source: _Source, origin: str
 ) -> checkpoints.Checkpoint:
     """A checkpoint from the transformers of the student's cascade, and perhaps those of the teacher's."""
     models = [_fill(settings, vits) for vits in cascades]
@@ -279,7 +260,9 @@ def _make_checkpoint(
 def _read_source(source: str, heads: int | None, mean: Sequence[float] | None, std: Sequence[float] | None) -> _Source:
     """Read a file or a model of the hub. The other arguments, where given, overrule what it says."""
     is_file = Path(source).is_file() or source.endswith((".pth", ".pt"))
-    found = _Source(_load(Path(source))) if is_file else _read_hub(source)
+    found = (
+        _Source(read_weights(Path(source))) if is_file else _read_hub(source, needs_normalisation=not (mean and std))
+    )
     found = _Source(found.content, found.heads or heads, mean or found.mean, std or found.std)
     if min(found.std) <= 0:
         raise Refusal("--std must be above 0")
@@ -310,7 +293,7 @@ def import_vit(
         sizes.update(stage2_depth=_depth(second[0]), pooling="released")
         cascades_by_phase["stage2"] = [[first[0], *later] for later in zip(second, third, strict=False)]
 
-    settings = hct.Settings(**sizes)
+    settings = recipes.HctSettings(**sizes)
     origin = Path(source).resolve().name if Path(source).exists() else source
     made = [_make_checkpoint(phase, settings, each, found, origin) for phase, each in cascades_by_phase.items()]
     for checkpoint in made:  # write only once all have passed their checks
@@ -330,7 +313,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         add("--out", type=Path, default="runs/imported", metavar="RUN", help="the run to make (default: runs/imported)")
         add("--heads", type=cli.at_least(1), help="attention heads of a .pth file (default: one for 64 features)")
         add("--image-size", type=cli.at_least(1), help="side of an input in pixels (default: 224; a cascade's own)")
-        colours: methods.Values = dict(type=cli.at_least(0, float), nargs=3, metavar=("R", "G", "B"))
+        colours: Values = dict(type=cli.at_least(0, float), nargs=3, metavar=("R", "G", "B"))
         default = "(default: the hub's record, or else ImageNet's)"
         add("--mean", **colours, help=f"mean that was subtracted from its images, on a scale of 0 to 1 {default}")
         add("--std", **colours, help=f"standard deviation that its images were divided by {default}")

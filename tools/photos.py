@@ -42,11 +42,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         is_known, places = np.isin(split.labels, known), split.places()
         support = {split.classes[c]: split.paths[(split.labels == c) & (places < 5)].tolist() for c in known}
         classifier = evaluate.Classifier.fit(args.run, support, device=processes.start()[0])
-        threshold = results.suggest_threshold(classifier.leave_one_out())
+        threshold = results.suggest_threshold(classifier.leave_one_out(top=1))
 
         def label(photos: data.Split) -> tuple[np.ndarray, np.ndarray]:
             """Whether each photo's label is right, and whether the threshold rejects it."""
-            rows = classifier.predict(photos.paths.tolist())
+            rows = classifier.predict(photos.paths.tolist(), top=1)
             for row in rows:
                 if "error" in row:
                     raise Refusal(row["error"])

@@ -15,24 +15,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-
 if TYPE_CHECKING or __package__ == "tools":  # in a checkout
     import evaluate
     from harness import Refusal, cli, files, methods, processes, results, runs
-    from tools import experiments, surrogates
+    from tools import experiments
 else:  # installed
     from .. import evaluate
     from ..harness import Refusal, cli, files, methods, processes, results, runs
-    from . import experiments, surrogates
+    from . import experiments
 
 
 class Row(NamedTuple):
     """A row of a table: the arguments of its two commands, and the paper's figures beside it."""
 
     name: str  # of its run; RUN/PHASE means that phase of a run that another row finishes
-    train: str  # `--init ROW` or `--init ROW/FILE` starts from another row's run, which is trained first
-    evaluate: str | None = ""  # None keeps the row away from the test classes
+    title: str  # what it is, for a reader
+    train: str  # `--init ROW` starts from the first phase of another row's run, which is trained first
+    evaluate: str = ""
     paper: str = ""  # 1-shot / 5-shot
     against: str = ""  # the earlier row that it is compared with, or itself for none; by default, the first
 
@@ -41,70 +40,66 @@ MINI = "dcap --data MINI --preset paper --backbone conv4-64"
 FROM_DENSE = f"{MINI} --init mini-conv4-64"
 FROM_GAP = f"{MINI} --init mini-gap-pretraining"
 AT_32_PX = "--image-size 32 --window 1 --crop-area 0.5 --finetune-crop-area 0.5 --epochs 50 --finetune-epochs 6"
-RESNET = "dcap --data MINI --preset tuned --backbone resnet12 --pretraining dense --val-images 100"
-LEG = f"{RESNET} --crop-area 0.3 --batch-size 192"
+RESNET = (
+    "dcap --data MINI --preset tuned --backbone resnet12 --pretraining dense --recolour --turns --image-size 80"
+    " --window 0.7 --crop-area 0.2 --epochs 20 --batch-size 192 --lr 0.06 --finetune-epochs 0.15 --finetune-lr 0.01"
+    " --val-images 60"
+)
 HCT = "hct --data cifar-fs --preset tuned"
+# The paper's preset gives the views and the losses. These flags shrink the model, the data and the schedule to
+# minutes on a CPU. With only 60 images of each class, a loss has time to overfit.
+TINY_HCT = (
+    "hct --data cifar-fs --preset paper --phase stage1 --train-images 60 --val-images 100 --image-size 32"
+    " --test-crop 1 --patch 4 --stem 2 --width 96 --depth 1 --heads 3 --position-start waves --drop-path 0"
+    " --head-hidden 256 --head-bottleneck 96 --head-out 1024 --local-views 4 --local-scale 0.5 --batch-size 64"
+    " --lr 0.0015 --muon 25 --warmup-epochs 1 --weight-decay 0.05 0.05 --teacher-momentum 0.99"
+    " --surrogate-lr 0.03 --surrogate-decay 0"
+)
+SHARP = "--surrogate-std 20 --surrogate-temperature 0.1"
 TABLES = {
     "dcap-iii": [
-        Row("mini-conv4-64", MINI, paper="53.68 / 68.62"),
-        Row("mini-conv4-64-printed", f"{FROM_DENSE} --epsilon printed"),
+        Row("mini-conv4-64", "Constant ε", MINI, paper="53.68 / 68.62"),
+        Row("mini-conv4-64-printed", "The paper's ε", f"{FROM_DENSE} --epsilon printed"),
     ],
-    "dcap-tuned": [Row("dcap-mini", "dcap --data MINI --preset tuned", paper="53.68 / 68.62")],
-    "dcap-resnet12": [  # each leg goes on from the one before it, with larger crops and a lower learning rate
+    "dcap-tuned": [Row("dcap-mini", "Conv4-64", "dcap --data MINI --preset tuned", paper="53.68 / 68.62")],
+    "dcap-resnet12": [Row("dcap-mini-resnet12", "ResNet12", RESNET, paper="65.20 / 80.93")],
+    "dcap-tuned-cifar-fs": [Row("dcap-cifar-fs", "Conv4-64", f"dcap --data cifar-fs --preset tuned {AT_32_PX}")],
+    "dcap-iv": [  # the first row is the same run as in Table III
+        Row("mini-conv4-64/finetune-1shot", "Dense pretraining, attentive pooling", MINI, "--shot 1", paper="65.20"),
+        Row("mini-conv4-64-gap", "Dense pretraining, GAP", f"{FROM_DENSE} --pooling gap --shot 1", paper="64.13"),
+        Row("mini-gap-attentive", "GAP pretraining, attentive pooling", f"{FROM_GAP} --shot 1", paper="63.57"),
         Row(
-            "resnet12-leg1",
-            f"{LEG} --image-size 56 --window 0.72 --epochs 14 --lr 0.07 --finetune-epochs 0.3 --finetune-lr 0.01",
-            evaluate=None,
+            "mini-gap-gap",
+            "GAP pretraining, GAP",
+            f"{FROM_GAP} --pooling gap --shot 1",
+            paper="63.58",
+            against="mini-gap-attentive",
         ),
-        Row(
-            "resnet12-leg2",
-            f"{LEG} --init resnet12-leg1/finetune-1shot-best.pt --phase pretrain"
-            " --image-size 64 --window 0.75 --epochs 5 --lr 0.03",
-            evaluate=None,
-        ),
-        Row(
-            "dcap-mini-resnet12",
-            f"{RESNET} --init resnet12-leg2 --image-size 64 --finetune-epochs 0.12 --finetune-lr 0.01",
-            paper="65.20 / 80.93",
-            against="dcap-mini-resnet12",
-        ),
-        # A third leg and its fine-tuning validate no better than the row above, so that is the shipped model.
-        Row(
-            "resnet12-leg3",
-            f"{LEG} --init dcap-mini-resnet12/finetune-1shot-best.pt --phase pretrain"
-            " --image-size 72 --window 0.78 --epochs 6 --lr 0.02",
-            evaluate=None,
-        ),
-        Row(
-            "resnet12-leg3-finetuned",
-            f"{RESNET} --init resnet12-leg3/pretrain-last.pt --image-size 72 --finetune-epochs 0.25 --finetune-lr 0.01",
-            evaluate=None,
-        ),
-    ],
-    "dcap-tuned-cifar-fs": [Row("dcap-cifar-fs", f"dcap --data cifar-fs --preset tuned {AT_32_PX}")],
-    "dcap-iv": [  # the paper's figures in this table and the next are of ResNet12 on miniImageNet, 1-shot
-        Row("mini-conv4-64/finetune-1shot", MINI, "--shot 1", paper="65.20"),  # the same run as in Table III
-        Row("mini-conv4-64-gap", f"{FROM_DENSE} --pooling gap --shot 1", paper="64.13"),
-        Row("mini-gap-attentive", f"{FROM_GAP} --shot 1", paper="63.57"),
-        Row("mini-gap-gap", f"{FROM_GAP} --pooling gap --shot 1", paper="63.58", against="mini-gap-attentive"),
     ],
     "dcap-v": [  # these stop after pretraining
-        Row("mini-conv4-64/pretrain", f"{MINI} --phase pretrain", paper="20.14"),
-        Row("mini-gap-pretraining", f"{MINI} --pretraining gap --phase pretrain", paper="20.14"),
+        Row("mini-conv4-64/pretrain", "Dense pretraining", f"{MINI} --phase pretrain", paper="20.14"),
+        Row("mini-gap-pretraining", "GAP pretraining", f"{MINI} --pretraining gap --phase pretrain", paper="20.14"),
         Row(
             "mini-untrained",
+            "Random weights",
             f"{MINI} --phase pretrain --lr 1e-30 --max-steps 1",
             paper="26.50",
             against="mini-untrained",
         ),
     ],
-    "hct-tuned": [Row("hct-cifar-fs", HCT, paper="78.89 / 87.73")],
+    "hct-tuned": [Row("hct-cifar-fs", "A small ViT", HCT, paper="78.89 / 87.73")],
     "hct-pooling": [  # both rows freeze the same first transformer
-        Row("hct-cifar-fs", HCT, "--stage 1 2 3"),
-        Row("hct-grid", f"{HCT} --init hct-cifar-fs --pooling grid", "--stage 2 3"),
+        Row("hct-cifar-fs", "Spectral pooling", HCT, "--stage 1 2 3"),
+        Row("hct-grid", "Fixed pairs", f"{HCT} --init hct-cifar-fs --pooling grid", "--stage 2 3"),
+    ],
+    "hct-surrogates": [  # each loss has the weight and the length that did best on the validation classes
+        Row("ce-w2-e25", "Cross-entropy", f"{TINY_HCT} --ce-weight 2 --class-weight 0 --patch-weight 0 --epochs 25"),
+        Row("sharp-w0.5-e25", "Sharp surrogates", f"{TINY_HCT} --class-weight 0.5 {SHARP} --epochs 25"),
+        Row("soft-w3-e50", "Soft surrogates", f"{TINY_HCT} --class-weight 3 --epochs 50"),
     ],
 }
-SURROGATES = "hct-surrogates"  # this table has no fixed rows, since a search chooses them: see `surrogates.py`
+# In these tables, the paper's figures are of a larger model than ours.
+PAPERS_MODEL = {"dcap-iv": "ResNet12, 1-shot", "dcap-v": "ResNet12, 1-shot", "hct-tuned": "ViT-S/8"}
 
 
 # ---- Running a row ---------------------------------------------------------------------------------
@@ -116,11 +111,8 @@ def run_row(row: Row, table: str, setup: experiments.Setup) -> experiments.Outco
     folder = setup.folder(name)
     _train(row.train.split(), folder, setup)
 
-    scores: list[results.Result] = []
-    tasks = torch.empty(0)
-    if row.evaluate is not None:
-        run = runs.phase_file(folder, phase) or folder
-        scores, tasks = experiments.score_once(run, row.evaluate, folder / f"{table}-{phase}.scores", setup)
+    run = runs.phase_file(folder, phase) or folder
+    scores, tasks = experiments.score_once(run, row.evaluate, folder / f"{table}-{phase}.scores", setup)
     return experiments.Outcome(experiments.make_record(row.train, folder, scores, setup, phase), tasks)
 
 
@@ -133,16 +125,13 @@ def _train(words: list[str], folder: Path, setup: experiments.Setup) -> None:
 
 
 def _train_init(init: str, setup: experiments.Setup) -> str:
-    """If `init` names a row, train that row and return its path. Any other `init` is a path already."""
+    """If `init` names a row, train its first phase and return its path. Any other `init` is a path already."""
     rows = {row.name: row for table in TABLES.values() for row in table}
-    name, _, file = init.partition("/")
-    if name not in rows:
+    if init not in rows:
         return init
-    words = rows[name].train.split()
-    if not file:  # from a folder, --init takes only the first phase
-        words += ["--phase", methods.METHODS[words[0]].PHASES[0]]
-    _train(words, setup.folder(name), setup)
-    return str(setup.folder(name) / file)
+    method, *flags = rows[init].train.split()
+    _train([method, *flags, "--phase", methods.METHODS[method].first], setup.folder(init), setup)
+    return str(setup.folder(init))
 
 
 def compare(outcome: experiments.Outcome, reference: experiments.Outcome, name: str) -> None:
@@ -169,44 +158,49 @@ def compare(outcome: experiments.Outcome, reference: experiments.Outcome, name: 
 # ---- Printing a table ------------------------------------------------------------------------------
 
 
-def print_table(rows: list[Row], records: Mapping[str, experiments.Record]) -> None:
-    """Print a table in Markdown: a line for each row, seed, stage and classifier."""
-    print("| Row | 1-shot | 5-shot | Paired difference | Minutes | The paper's |")
-    print("| --- | --- | --- | --- | --- | --- |")
+def print_table(table: str, records: Mapping[str, experiments.Record]) -> None:
+    """Print a table in Markdown: a line for each row, seed and transformer. Empty columns are left out."""
+    rows = TABLES[table]
+    papers_heading = f"The paper's {PAPERS_MODEL.get(table, '')}".strip()
+    lines = []
     for row in rows:
         names = [name for name in records if re.sub(r"-seed\d+$", "", name) == row.name]
         if not names:
-            print(f"| {row.name} | not run | | | | {row.paper} |")
+            lines.append({"Model": row.title, "1-shot": "not run"})
         for name in names:
-            record = records[name]
-            minutes = sum(phase["minutes"] for phase in record["phases"].values())
-            if row.evaluate is None:
-                print(f"| {name} | only validated | | | {minutes:.0f} | {row.paper} |")
-            for title, scores in _lines(name, row.evaluate or "", record["scores"]).items():
-                print(f"| {title} | {_cells(scores)} | {minutes:.0f} | {row.paper} |")
+            for title, scores in _lines(row, name, records[name]["scores"]).items():
+                lines.append({"Model": title, **_cells(scores, rows), papers_heading: row.paper})
+    _print_markdown(lines, ["Model", "1-shot", "5-shot", "Paired difference", "From", papers_heading])
 
 
-def _lines(name: str, flags: str, scores: list[results.Result]) -> dict[str, list[results.Result]]:
-    """A run's scores by the title of their line. A line has a score for each number of shots."""
+def _print_markdown(lines: list[dict[str, str]], headings: list[str]) -> None:
+    filled = [heading for heading in headings if any(line.get(heading) for line in lines)]
+    table = [filled, ["---"] * len(filled)]
+    for line in lines:
+        table.append([line.get(heading, "") for heading in filled])
+    for cells in table:
+        print(f"| {' | '.join(cells)} |")
+
+
+def _lines(row: Row, name: str, scores: list[results.Result]) -> dict[str, list[results.Result]]:
+    """The scores of a row's run `name`, by the title of their line. A line has a score for each number of shots."""
+    title = row.title + name.removeprefix(row.name).replace("-seed", ", seed ")
     lines = defaultdict(list)
     for score in scores:
-        title = name
-        if "--stage" in flags:
-            title += f", stage {score['stage']}"
-        if "--classifier" in flags:
-            title += f", {score['classifier']}"
-        lines[title].append(score)
+        lines[f"{title}, transformer {score['stage']}" if "--stage" in row.evaluate else title].append(score)
     return lines
 
 
-def _cells(scores: list[results.Result]) -> str:
-    """A line's accuracies, and their paired differences."""
-    ours = " | ".join(f"{s['accuracy']:.2f} ± {s['ci95']:.2f}" for s in scores)
-    if len(scores) == 1:  # a row with no 5-shot model
-        ours += " |"
-    paired = [f"{s['difference']:+.2f} ± {s['paired_ci95']:.2f}" for s in scores if "difference" in s]
-    against = f"{' / '.join(paired)} from {scores[0]['against']}" if paired else ""
-    return f"{ours} | {against}"
+def _cells(scores: list[results.Result], rows: list[Row]) -> dict[str, str]:
+    """A line's accuracies, and their paired differences, by their headings."""
+    cells = {f"{score['shot']}-shot": f"{score['accuracy']:.2f} ± {score['ci95']:.2f}" for score in scores}
+    paired = [f"{score['difference']:+.2f} ± {score['paired_ci95']:.2f}" for score in scores if "difference" in score]
+    if paired:
+        titles = {row.name: row.title for row in rows}
+        against = re.sub(r"-seed\d+$", "", scores[0]["against"])
+        cells["Paired difference"] = " / ".join(paired)
+        cells["From"] = titles.get(against, "The first line")
+    return cells
 
 
 # ---- The command -----------------------------------------------------------------------------------
@@ -227,8 +221,7 @@ def _rows_to_run(rows: list[Row], names: list[str] | None) -> list[Row]:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
-    tables = [*TABLES, SURROGATES]
-    add("table", choices=tables, metavar="TABLE", help=f"one of {', '.join(tables)}")
+    add("table", choices=TABLES, metavar="TABLE", help=f"one of {', '.join(TABLES)}")
     add("--rows", nargs="+", metavar="NAME", help="run only these rows, and those that they are compared with")
     add("--print", action="store_true", help="run nothing, and print the saved results")
     add("--seed", type=cli.at_least(0), default=0, help="random seed of the training runs (default: 0)")
@@ -245,42 +238,21 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _reproduce_rows(args: argparse.Namespace, setup: experiments.Setup, path: Path) -> None:
-    rows = TABLES[args.table]
-    records = json.loads(path.read_bytes()) if path.exists() else {}
-    outcomes = {}
-    for row in [] if args.print else _rows_to_run(rows, args.rows):
-        outcome = outcomes[row.name] = run_row(row, args.table, setup)
-        reference = row.against or rows[0].name
-        compare(outcome, outcomes[reference], experiments.run_name(reference, setup.seed))
-        records[experiments.run_name(row.name, setup.seed)] = outcome.record
-        _write_records(path, records)
-    print_table(rows, records)
-
-
-def _reproduce_surrogates(args: argparse.Namespace, setup: experiments.Setup, path: Path) -> None:
-    if args.rows or args.seed:
-        raise Refusal(f"{SURROGATES} chooses its own rows and seeds: leave out --rows and --seed")
-    if args.print:
-        records = json.loads(path.read_bytes())
-    else:
-        records = surrogates.run(setup)
-        _write_records(path, records)
-        processes.on_rank_zero(surrogates.plot, records, path.with_suffix(".png"))
-    surrogates.print_tables(records)
-
-
-def _write_records(path: Path, records: Mapping[str, experiments.Record]) -> None:
-    processes.on_rank_zero(files.write, path, json.dumps(records, indent=1).encode() + b"\n")
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command."""
     with cli.command():
         args = _parse(argv)
         setup = experiments.Setup(args.runs, args.seed, args.data, args.data_dir)
-        reproduce = _reproduce_surrogates if args.table == SURROGATES else _reproduce_rows
-        reproduce(args, setup, args.results / f"{args.table}.json")
+        rows, path = TABLES[args.table], args.results / f"{args.table}.json"
+        records = json.loads(path.read_bytes()) if path.exists() else {}
+        outcomes = {}
+        for row in [] if args.print else _rows_to_run(rows, args.rows):
+            outcome = outcomes[row.name] = run_row(row, args.table, setup)
+            reference = row.against or rows[0].name
+            compare(outcome, outcomes[reference], experiments.run_name(reference, setup.seed))
+            records[experiments.run_name(row.name, setup.seed)] = outcome.record
+            processes.on_rank_zero(files.write, path, json.dumps(records, indent=1).encode() + b"\n")
+        print_table(args.table, records)
 
 
 if __name__ == "__main__":
