@@ -21,7 +21,7 @@ B is the number of images. The C "base" classes are those of the training set. T
     >>> pretrained = dcap.Pretrain(settings, classes=64, images=38_400).model  # train this one first
     >>> phase = dcap.Finetune(settings, classes=64, shot=1, start=pretrained.state_dict())
     >>> optimizer = phase.make_optimizer()
-    >>> images = torch.randn(1, 5, 3, 1, 3, 84, 84)  # a 5-way task: 1 + 2 images a class, 1 view of each
+    >>> images = torch.randn(1, 5, 3, 1, 3, 84, 84)  # (tasks, way, shot + queries, views, RGB, H, W)
     >>> labels = torch.tensor([7, 0, 63, 21, 4]).view(1, 5, 1).expand(1, 5, 3)
     >>> loss, terms = phase([images], labels, step=0)
     >>> loss.backward()
@@ -31,10 +31,11 @@ B is the number of images. The C "base" classes are those of the training set. T
 
 We depart from the paper in three places:
 
-- Eq. 7 and 11 take the mean over an image's descriptors, and not the sum, as the authors' pretraining does.
+- The paper sums the dense loss (Eq. 7 and 11) over an image's descriptors. We average it, and our
+  pretraining loss then matches the authors' log.
 - ResNet12 ends in a batch norm and a leaky ReLU, which the paper does not mention. This follows the authors' code.
-- Eq. 11 keeps pretraining's label smoothing ε, because the paper's ε = 1 - A erases the labels. That is our own
-  choice: the authors' code has no script that fine-tunes with attention.
+- In fine-tuning, the paper's label smoothing is 1 minus the attention (Eq. 11). That grows to 0.9, so we keep
+  it at 0.1. This is our own choice: the authors' code has no script that fine-tunes with attention.
 
 Sections: 1. the equations (§III); 2. the model (§IV-B); 3. the two phases (§IV-C); 4. the paper's settings.
 """
@@ -147,18 +148,7 @@ class AttentivePooling(nn.Module):
         A kernel above 1 needs the grid's number of `rows`, unless it is square.
         """
         _check_shapes((descriptors, f"B, r, {self.channels}"))
-        whole = descriptors.mean(dim=1, keepdim=True).expand_as(descriptors)  # the paper's f^GAP
-        both = torch.cat([whole, descriptors], dim=-1)  # (B, r, 2d)
-        if self.kernel == 1:
-            hidden = F.relu(self.hidden(both))
-        else:
-            if rows is None:
-                rows = math.isqrt(both.shape[1])
-                _require(rows**2 == both.shape[1], f"descriptors {tuple(descriptors.shape)} fill no square: give rows")
-            grid = both.mT.unflatten(2, (rows, -1))  # back on the map, (B, 2d, h, w)
-            grid = F.leaky_relu(self.hidden(grid), 0.1)
-            hidden = grid.flatten(2).mT  # (B, r, 8)
-        scores = self.score(hidden)[..., 0]  # (B, r)
+        scores = self.regress(descriptors, rows)  # (B, r)
         attention = scores.sigmoid()
 
         # Eq. 8. The weights are α = A / ΣA, which is the softmax of log A. In logarithms that is
@@ -166,6 +156,21 @@ class AttentivePooling(nn.Module):
         log_alpha = F.logsigmoid(scores).log_softmax(dim=1)
         embedding = (log_alpha.exp()[..., None] * descriptors).sum(dim=1)
         return embedding, attention, log_alpha
+
+    def regress(self, descriptors: Tensor, rows: int | None) -> Tensor:
+        """Figure 3: the attention before its sigmoid, (B, r), from each descriptor and the image's mean."""
+        whole = descriptors.mean(dim=1, keepdim=True).expand_as(descriptors)  # the paper's f^GAP
+        both = torch.cat([whole, descriptors], dim=-1)  # (B, r, 2d)
+        if self.kernel == 1:
+            hidden = F.relu(self.hidden(both))
+        else:  # the authors' regressor, which has a leaky ReLU
+            if rows is None:
+                rows = math.isqrt(both.shape[1])
+                _require(rows**2 == both.shape[1], f"descriptors {tuple(descriptors.shape)} fill no square: give rows")
+            grid = both.mT.unflatten(2, (rows, -1))  # back on the map, (B, 2d, h, w)
+            grid = F.leaky_relu(self.hidden(grid), 0.1)
+            hidden = grid.flatten(2).mT  # (B, r, 8)
+        return self.score(hidden)[..., 0]
 
 
 def meta_loss(embeddings: Tensor, shot: int) -> Tensor:
@@ -261,7 +266,7 @@ class Pooled(NamedTuple):
     """What pooling makes of B feature maps."""
 
     embeddings: Tensor  # (B, d): what Eq. 9 and the test compare
-    classified: Tensor  # the input of Eq. 11's classifier: the descriptors (B, r, d), or their pooling (B, 1, d)
+    classified: Tensor  # what Eq. 11 classifies: each descriptor (B, r, d) or, with GAP, their mean (B, 1, d)
     attention: Tensor | None = None  # A, (B, r)
     log_alpha: Tensor | None = None  # log α, (B, r)
 
@@ -485,7 +490,7 @@ class Finetune(Phase):
 
         with torch.autocast(labels.device.type, enabled=False):  # only the backbone runs in half precision
             # Eq. 8 and 9. Pool each image, and solve each task.
-            embeddings, classifier_inputs, attention, log_alpha = model.pool(maps)
+            embeddings, classified, attention, log_alpha = model.pool(maps)
             losses["meta"] = s.meta_weight, meta_loss(embeddings.unflatten(0, labels.shape), self.shot)
 
             # Eq. 10. Keep the attention from narrowing too far. Plain average pooling has none.
@@ -495,13 +500,14 @@ class Finetune(Phase):
                 diagnostics["attention_spread"] = attention.std(dim=1, correction=0).mean()  # at 0, this is GAP
 
             # Eq. 11. A task has only a few classes, so go on classifying its images among all base classes.
+            # What is `classified` is each descriptor or, without attention, their mean.
             base_rows = {"queries": query_rows, "support": support_rows, "both": rows.flatten()}[s.base_images]
-            logits = model.classifier(classifier_inputs.index_select(0, base_rows))
+            logits = model.classifier(classified.index_select(0, base_rows))
             base_labels = labels.flatten()[base_rows]
 
             # The paper smooths a descriptor's label by ε = 1 - A, to spare those that get little
-            # attention. But Eq. 8 uses only the ratios of A, so nothing keeps A high. It sinks to 0.1, and
-            # ε then leaves almost no label. So we keep pretraining's ε, unless asked for the paper's.
+            # attention. But Eq. 8 uses only the ratios of A, so nothing keeps A high. A sinks to 0.1, and ε
+            # then leaves almost no label. So we keep pretraining's ε, unless asked for ε as the paper prints it.
             smoothing: Tensor | float = s.smoothing
             if s.epsilon == "printed" and attention is not None:
                 smoothing = 1 - attention.detach()[base_rows]
@@ -525,8 +531,8 @@ def only_view(views: list[Tensor], labels: Tensor, axes: str) -> Tensor:
 
 
 # ---- 4. The paper's settings-----------------------------------------------------------------------
-# The defaults are the paper's, on miniImageNet. Each setting is a flag of `train.py dcap`. The parentheses in
-# its help say where its default comes from. `FirstSettings` are those that shape pretraining; `Settings` adds the rest.
+# Each setting is a flag of `train.py dcap`. Its default is the paper's on miniImageNet, unless its help
+# names another source. `FirstSettings` are those that shape pretraining; `Settings` adds the rest.
 
 
 def setting(default: Any, meaning: str) -> Any:

@@ -280,7 +280,8 @@ def embed(
     rank, process_count = harness.processes.ranks()
     our_indices = np.array_split(np.arange(len(split)), process_count)[rank].tolist()
     batches = [our_indices[start : start + batch_size] for start in range(0, len(our_indices), batch_size)]
-    device = next(model.parameters(), torch.empty(0)).device
+    any_weight = next(model.parameters(), torch.empty(0))
+    device = any_weight.device
 
     outputs = []
     # The workers are threads, so they start at once, and no signal can kill them.
@@ -288,7 +289,7 @@ def embed(
         for indices in harness.readers.progress(batches, len(batches), f"embedding {len(split):,} images"):
             crops = np.stack(list(pool.map(crop, indices)))
             images = data.normalise(data.to_float(torch.from_numpy(crops).to(device)))
-            outputs.append((function or model)(images).cpu())
+            outputs.append((function or model)(images.to(any_weight.dtype)).cpu())
 
     for its_failures in filter(None, harness.processes.gather(failures)):
         if unreadable is None:
@@ -302,7 +303,8 @@ def embed(
 def _in_eval_mode(model: nn.Module) -> Iterator[None]:
     """In training mode, batch norm would let the test images affect each other, and would learn from them."""
     modes = {module: module.training for module in model.modules()}
-    model.eval()
+    for module in modes:
+        module.training = False  # unlike `model.eval()`, this also works on an exported model
     try:
         yield
     finally:

@@ -30,11 +30,13 @@ them all. At test time the heads are dropped, and one transformer's [cls] token 
 
 We depart from the paper in four places:
 
-- Eq. 5 and 7 reverse the KL divergence, and have other weights and no temperature. This follows the authors' code.
-- The pooling has the true gradient of a mean, where the paper copies a cluster's gradient to each member. With
-  ours, stage 2 gives the losses of the authors' code.
-- Eq. 8 takes attention logits, as the authors' code does, but our softmax is over a token's neighbours alone.
-- All processes share one copy of the surrogates, at a lower learning rate. In the authors' code each GPU has its own.
+- The surrogate losses (Eq. 5 and 7) follow the authors' code. It reverses the KL divergence, uses larger weights
+  and a temperature of 1, and ends the patches' loss at epoch 250.
+- The pooling's graph (Eq. 8) is built from attention logits, as in the authors' code. Unlike that code, we take
+  the softmax over a token's neighbours alone.
+- The paper copies a cluster's gradient to each of its tokens. We use the true gradient of their mean, which
+  reproduces the losses of the authors' code.
+- In the authors' code each GPU has its own surrogates. We share one set, at a lower learning rate.
 
 Sections: 1. the losses (§3.2 and 3.3, Eq. 1 to 7); 2. the vision transformer; 3. the cascade (§3.4);
 4. the two stages of training (§3.5, Eq. 9 and 10); 5. the paper's settings.
@@ -100,7 +102,7 @@ def surrogate_loss(logits: Tensor, surrogates: Tensor, released: bool) -> Tensor
     classes that are alike may share attributes.
 
     logits (B, 2, K) of the global views, and each image's surrogate (B, K), both before their softmax.
-    Eq. 5 gives it the head's logits. Eq. 7 gives it `patch_feature`, with other surrogates and K = D.
+    The logits are the head's output in Eq. 5. In Eq. 7 they are `patch_feature`, so K = D, and the surrogates differ.
     """
     spectral.check_shapes((logits, "B, V, K"), (surrogates, "B, K"))
     log_image = logits.log_softmax(dim=-1)
@@ -496,7 +498,7 @@ class Phase(nn.Module):
             cls_by_size.append(_by_image(encoded.tokens[:, 0], labels))
         student_cls = torch.cat(cls_by_size, dim=1)  # (B, V, D)
 
-        # Eq. 6. It describes the global views by their patches too.
+        # The student also pools each global view's patch tokens (Eq. 6).
         patches = None
         if s.patch_weight:
             patches = _by_image(patch_feature(encoded_global), labels)  # (B, 2, D)
@@ -631,13 +633,13 @@ class Objective(nn.Module):
     def __init__(self, s: FirstSettings, classes: int, first: bool) -> None:
         super().__init__()
         self.settings = s
-        # A loss with weight 0 gets no parameters, because DistributedDataParallel refuses unused ones.
+        # A loss with weight 0 gets no trainable parameters, because DistributedDataParallel refuses unused ones.
         self.head = Head(s).requires_grad_(s.dino_weight > 0 or s.class_weight > 0)
         self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
         self.register_buffer("centre", torch.zeros(s.head_out))  # the running mean of the teacher's output
         self.teacher_outputs: list[Tensor] = []  # since the last update, for the centre
 
-        # Eq. 2. There is one surrogate for each class, Gaussian at first, and trained like any other weight. A class
+        # Eq. 2. There is one surrogate for each class, Gaussian at first, and trained by its gradient. A class
         # surrogate describes the head's output. A patch surrogate describes F_p, for the `first` transformer only.
         self.surrogates = nn.ParameterDict()
         if s.class_weight:
@@ -646,18 +648,19 @@ class Objective(nn.Module):
             self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
         self.classifier = nn.Linear(s.width, classes) if s.ce_weight else None  # Table 6's baseline
 
-        # As the paper prints them, Eq. 5 and 7 have the weights α and β, and the head has DINO's temperature.
-        self.alpha, self.beta = s.class_weight, s.patch_weight
-        self.class_temperature = STUDENT_TEMPERATURE
-        self.patch_epochs = math.inf
+        # The weights α of Eq. 5 and β of Eq. 7. By default we follow the authors' code, where they are 16 and 1.6.
         self.released = s.surrogate_loss == "released"
         if self.released:
-            # The authors' code multiplies both weights by 16 in stage 1. In stage 2 it sums Eq. 5 over the 30
-            # images on one GPU, where we take the mean. It also has no temperature, and ends Eq. 7 early.
-            self.alpha *= 16 if first else 30
-            self.beta *= 16
+            # In stage 2 that code sums Eq. 5 over the 30 images on one GPU, where we take the mean.
+            self.alpha = s.class_weight * (16 if first else 30)
+            self.beta = s.patch_weight * 16
             self.class_temperature = s.surrogate_temperature
-            self.patch_epochs = 250
+            self.patch_epochs: float = 250  # Eq. 7 then ends
+        else:  # as the paper prints them
+            self.alpha = s.class_weight
+            self.beta = s.patch_weight
+            self.class_temperature = STUDENT_TEMPERATURE
+            self.patch_epochs = math.inf
 
     def forward(
         self, student: Tensor, teacher: Tensor | None, patches: Tensor | None, labels: Tensor, epoch: float
@@ -683,17 +686,18 @@ class Objective(nn.Module):
         # Eq. 5, on the global views alone: a local one may miss the object that the label names.
         if "class" in self.surrogates:
             z = self.surrogates["class"]
-            attributes = logits[:, :2] / self.class_temperature
-            of_each_image = F.embedding(labels, z)  # z[labels], (B, K)
-            losses["class"] = self.alpha, surrogate_loss(attributes, of_each_image, self.released)
+            global_logits = logits[:, :2] / self.class_temperature
+            surrogates = F.embedding(labels, z)  # z[labels], (B, K)
+            losses["class"] = self.alpha, surrogate_loss(global_logits, surrogates, self.released)
             # This loss is also 0 if all classes share one surrogate, so watch how far apart they are.
             diagnostics["class_spread"] = z.std(dim=0).mean() / s.surrogate_std
 
         # Eq. 7. The same for the patch tokens, which have no head: the softmax is over their D features.
         if patches is not None:
             z = self.surrogates["patch"]
-            beta = self.beta if epoch < self.patch_epochs else 0
-            losses["patch"] = beta, surrogate_loss(patches, F.embedding(labels, z), self.released)
+            surrogates = F.embedding(labels, z)  # (B, D)
+            weight = self.beta if epoch < self.patch_epochs else 0
+            losses["patch"] = weight, surrogate_loss(patches, surrogates, self.released)
             diagnostics["patch_spread"] = z.std(dim=0).mean()
 
         # Table 6's baseline, which is off by default: plain cross-entropy on the global views.
@@ -715,7 +719,7 @@ class Objective(nn.Module):
         logits = self.teacher_head(teacher)
         if self.training:
             self.teacher_outputs.append(logits)
-        initial, final = self.settings.teacher_temperature  # a low one keeps the first epochs stable
+        initial, final = self.settings.teacher_temperature  # it starts low, for stability
         temperature = initial + (final - initial) * min(epoch / TEMPERATURE_WARMUP_EPOCHS, 1)
         return ((logits - self.centre) / temperature).softmax(dim=-1)
 
@@ -790,8 +794,8 @@ def _require(condition: bool, message: str) -> None:
 
 
 # ---- 5. The paper's settings-----------------------------------------------------------------------
-# The defaults are the paper's. Each setting is a flag of `train.py hct`. The parentheses in its help say
-# where its default comes from. `FirstSettings` are those that shape stage 1; `Settings` adds the rest.
+# Each setting is a flag of `train.py hct`. Its default is the paper's, unless the parentheses in its help
+# name another source. `FirstSettings` are those that shape stage 1; `Settings` adds the rest.
 
 
 def _setting(default: Any, meaning: str) -> Any:

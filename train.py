@@ -76,10 +76,11 @@ class Stepper:
         log = self.backward(batch, views, step)
 
         # The phase sets its learning rates and may clip the gradients. Then it calls for the optimiser's step.
-        # Here autocast affects only Muon, since no other optimiser multiplies matrices.
+        # Autocast has no effect on the papers' SGD and AdamW. It speeds up Muon, which our own recipes use.
         self.scaler.unscale_(self.optimizer)
+        take_step = functools.partial(self.scaler.step, self.optimizer)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            self.phase.update(self.optimizer, step, lambda: self.scaler.step(self.optimizer))
+            self.phase.update(self.optimizer, step, take_step)
         self.scaler.update()
         self.optimizer.zero_grad()
         return log

@@ -171,11 +171,12 @@ class Examples:
     def same_picture(self, indices: Tensor) -> Tensor:
         """For each of these examples, which examples show the same picture, even resized or recompressed: (n, N)."""
         thumbnails = self.thumbnails.float()
-        # Saving again changes every cell a little. In another picture, some cell differs by much of the contrast.
+        # Saving again changes a cell by a few of the 256 grey levels. In another picture, some cell differs by more.
         largest_difference = torch.cdist(thumbnails[indices], thumbnails, p=math.inf)
         contrast = thumbnails[indices].std(dim=1, keepdim=True)
+        tolerance = (contrast / 2).clamp(max=14)  # faint pictures differ by less
         is_itself = indices[:, None] == torch.arange(len(thumbnails))
-        return (largest_difference < contrast / 2) | is_itself
+        return (largest_difference < tolerance) | is_itself
 
     def check_queries(self, query_paths: list[str]) -> None:
         """Refuse queries that make up a whole class: the folder of new photos was probably left inside the support.

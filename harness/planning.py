@@ -130,6 +130,8 @@ def _inherited(init: Checkpoint, is_own_data: bool) -> Values:
     values = its_phase.architecture | its_phase.inherited
     if is_own_data and not init["run"]["mirror"]:
         values["mirror"] = False
+    if not is_own_data and values.get("pretraining") == "none":  # on other data, the weights go through every phase
+        del values["pretraining"]
     return values
 
 

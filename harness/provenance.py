@@ -3,6 +3,7 @@
 Data is recognised by its content, and never by its path: classes by their names, and images by their digests.
 """
 
+import contextlib
 import glob
 from pathlib import Path
 
@@ -54,9 +55,13 @@ def is_own_data(checkpoint: Checkpoint, dataset: data.Dataset) -> bool:
     # An even sample of the images is enough. Either side may be a small part of the other, as with --train-images.
     train = dataset.of_classes(our_classes)
     smaller_count = min(len(train), checkpoint["images"])
-    stride = max(smaller_count // 200, 1)
-    sample = train.subset(np.arange(0, len(train), stride)).decoded(side=64, cache_bytes=0)
-    shared_count = stride * np.isin(sample.digests, checkpoint["digests"]["train"]).sum()
+    stride = max(smaller_count // 50, 1)
+    digests = []
+    for index in range(0, len(train), stride):
+        with contextlib.suppress(Refusal):  # a damaged training image must not stop the test classes from being scored
+            image = train.subset(np.array([index])).decoded(side=64, cache_bytes=0)
+            digests.append(image.digests[0])
+    shared_count = stride * np.isin(digests, checkpoint["digests"]["train"]).sum()
     return bool(shared_count > smaller_count / 2)
 
 

@@ -394,17 +394,24 @@ DCAP_TUNED: dict[str, Any] = dict(
     mirror_pooling=True,
 )
 
-# For --init on a user's own classes. Chosen on validation classes of Omniglot and of Caltech-101.
+# For --init on a user's own classes, in a few minutes. Chosen on held-out classes of Omniglot and of Caltech-101.
 DCAP_TRANSFER = dict(
     DCAP_TUNED,
-    epochs=4,
-    batch_size=32,
-    finetune_epochs=0.05,
-    finetune_way=16,
-    finetune_lr=0.01,
-    val_images=20,
     mirror=False,  # in drawings, a mirror image is often another class
     mirror_pooling=False,
+    val_images=20,
+    # Images that are unlike photos gain most from pretraining. Small crops make it cheap.
+    epochs=3,
+    batch_size=32,
+    lr=0.03,
+    window=0.6,
+    crop_area=0.4,
+    turns=True,
+    # Photos gain from the tasks.
+    finetune_epochs=0.04,
+    finetune_way=16,
+    finetune_lr=0.01,
+    finetune_crop_area=0.7,
 )
 
 # For minutes on a laptop, so the labels must teach fast. Chosen on CIFAR-FS's validation classes.
@@ -479,15 +486,18 @@ HCT_TUNED: dict[str, Any] = dict(
     stage2_lr=3e-4,
 )
 
-# As `DCAP_TRANSFER`.
+# For --init on a user's own classes. The heads start anew, so the learning rate is low.
 HCT_TRANSFER = dict(
     HCT_TUNED,
-    epochs=10,
-    batch_size=32,
-    stage2_batch_size=32,
-    val_images=20,
     mirror=False,
     mirror_pooling=False,
+    val_images=20,
+    colour=0.25,
+    epochs=8,
+    batch_size=32,
+    lr=3e-4,
+    stage2_epochs=1,
+    stage2_batch_size=32,
 )
 
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {

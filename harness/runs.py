@@ -100,7 +100,7 @@ def latest_checkpoint(folder: Path) -> Checkpoint | None:
 def skipped_first_phase(checkpoint: Checkpoint) -> bool:
     """Did the checkpoint's run take the weights of --init in the place of training its first phase?"""
     first = METHODS[checkpoint["method"]].first
-    if not checkpoint["run"]["init"] or checkpoint["new_classes"] or checkpoint["phase"] == first:
+    if not checkpoint["run"]["init"] or checkpoint["phase"] == first:
         return False
     return phase_file(checkpoint["path"].parent, first) is None
 

@@ -43,8 +43,9 @@ def read_dataset(root: Path, wanted: Sequence[str], depth: int, known_classes: C
     is_our_split = not classes and not every_class
     if is_our_split:
         classes = _draw_split(set(labels.values()))
-        if layout.unread():
-            layout.notes.append(f"we found no split, and drew one{layout.unread()}")
+        searched = "".join(f", nor a column called split in {path.name}" for path in layout.table_paths[:1])
+        if searched or layout.unread():
+            layout.notes.append(f"we found no split{searched}, so we drew one{layout.unread()}")
     elif not every_class:  # leave out the classes that are in no split
         in_a_split = set().union(*classes.values())
         labels = {file: label for file, label in labels.items() if label in in_a_split}
@@ -127,7 +128,8 @@ _Sources = dict[str, list[Row]]  # the rows of each source, by the name that mes
 def _read_sources(layout: _Layout, wanted: Sequence[str], known_classes: Collection[str]) -> _Sources:
     """The rows that the folders' names give, and those that each table gives."""
     every_class = "all" in wanted
-    folder_rows = _spelt_alike(_read_folders(layout, every_class), set(), known_classes, layout.top)
+    folder_rows = _read_folders(layout, every_class)
+    spellings((row.label for row in folder_rows), known_classes, layout.top)  # this refuses two spellings of a class
     if not layout.tables:
         return {"the folders": folder_rows}
 

@@ -39,8 +39,8 @@ def class_name(name: str) -> str:
 def spellings(names: Iterable[str], known: Collection[str], source: object) -> dict[str, str]:
     """The class that each of `names` means. This is our one rule for letter case, wherever the names come from.
 
-    Letter case never makes a new class, and nor does a final full stop. A name means the `known` class that is
-    spelt like it. Two spellings of a new class may be a slip, or the letters a and A, so they are refused.
+    Letter case never makes a new class, and nor does a final full stop: a name means the `known` class that is spelt
+    like it. Two spellings among `names` may be a slip, or the letters a and A. They are refused, unless both are known.
     """
 
     def key(name: str) -> str:
@@ -50,15 +50,13 @@ def spellings(names: Iterable[str], known: Collection[str], source: object) -> d
     first_spellings: dict[str, str] = {}
     classes = {}
     for name in dict.fromkeys(names):
-        if key(name) in known_by_key:
-            classes[name] = name if name in known else known_by_key[key(name)]
-            continue
-        classes[name] = first_spellings.setdefault(key(name), name)
-        if classes[name] != name:
+        other = first_spellings.setdefault(key(name), name)
+        if other != name and not (name in known and other in known):
             raise Refusal(
-                f"{source} has the classes {classes[name]} and {name}, which differ only in letter case or a full "
-                "stop: use one spelling or, if they are two classes, rename one"
+                f"{source} has the classes {other} and {name}, which differ only in letter case or a full stop: "
+                "use one spelling or, if they are two classes, rename one"
             )
+        classes[name] = name if name in known else known_by_key.get(key(name), name)
     return classes
 
 

@@ -1,7 +1,7 @@
 """Find the files that list images or classes, and read them. docs/data.md shows each layout.
 
 We call all of them tables, whether they are CSV, text or JSON. To add a layout, write a function
-that returns a `Table`, and call it in `read_table`.
+that returns a `Table`, and call it in `read_table` and `_entries`.
 """
 
 import csv
@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import images
@@ -42,51 +42,71 @@ def is_named_after_a_split(path: Path) -> bool:
 
 def read_tables(tree: Tree, top: Path, has_split_folders: bool) -> list[Table]:
     """The tables of a folder: files named after a split, and any CSV whose header names a file and a class."""
+    image_names = set(map(_last_name, tree.real_paths))
+    image_names |= {name.rpartition(".")[0] for name in image_names}  # a table may leave the suffix out
+    folder_names = {comparable(folder.name) for folder in tree.subfolders}
+
     tables = []
     for path in filter(Path.is_file, tree.other_files):
-        table = read_table(path)
-        # If nothing else gives the split, a file such as splits/train.txt must do so.
         is_beside_the_classes = top.is_relative_to(path.parent) or not tree.images_under[path.parent]
-        if is_named_after_a_split(path) and is_beside_the_classes and not has_split_folders:
-            if table is None or not (table.rows or any(table.class_lines)):
-                raise Refusal(f"{path} lists nothing that we can read: {_EXPECTED}, or move it out of the data")
-            tables.append(table)
-        elif table and _is_about(table, tree):
-            tables.append(table)
+        is_split_list = is_named_after_a_split(path) and is_beside_the_classes
+        # If nothing else gives the split, a file such as splits/train.txt must do so. Any other table is
+        # read only if it lists something that is here. Otherwise it belongs to other data.
+        listed = set(map(_last_name, _entries(path)))
+        is_needed = is_split_list and (not has_split_folders or listed & folder_names)
+        if is_needed or listed & image_names:
+            table = read_table(path)
+            if is_needed or table.rows:  # among the images, a train.txt of plain words is a caption
+                tables.append(table)
     return tables
 
 
-_EXPECTED = "give it a layout of docs/data.md, such as a CSV with the header filename,label"
+def _last_name(path: str) -> str:
+    return comparable(path).rstrip("/").rpartition("/")[2]
 
 
-def _is_about(table: Table, tree: Tree) -> bool:
-    """Does the table list any image or folder of `tree`? If not, it belongs to other data."""
+def _entries(path: Path) -> list[str]:
+    """The files or classes that a table lists, even if it has faults. A file in none of our layouts has none."""
+    suffix, split = comparable(path.suffix), split_named(path.stem)
+    header = _find_header(path) if suffix in _CSV_SUFFIXES else None
+    if header:
+        column = header.columns(_FILE_HEADINGS)[0]
+        rows = [_cells(line, header.separator) for line in _skim(path)[header.line_number :]]
+        return [cells[column] for cells in rows if column < len(cells)]
+    if split and suffix == ".txt":
+        return [match["file"] if (match := _IMAGE_LINE.fullmatch(line.strip())) else line for line in _skim(path)]
+    if split and suffix == ".json":
+        table = _read_json(path, split)
+        return [*table.class_lines, *(row.file for row in table.rows)]
+    return []
 
-    def last_name(path: str) -> str:
-        return PurePosixPath(comparable(path)).name
 
-    if table.class_lines:
-        folder_names = {comparable(folder.name) for folder in tree.subfolders}
-        return not folder_names.isdisjoint(map(last_name, table.class_lines))
-    file_names = set(map(last_name, tree.real_paths))
-    file_names |= {name.rpartition(".")[0] for name in file_names}  # a table may leave the suffix out
-    return any(last_name(row.file) in file_names for row in table.rows)
+def _skim(path: Path, characters: int = -1) -> list[str]:
+    """A file's lines, with whatever is not UTF-8 left out. That is enough to tell whether it is a table of ours."""
+    with path.open(encoding="utf-8-sig", errors="ignore") as file:
+        lines = file.read(characters).replace("\0", "").splitlines()
+    return [line[:MAX_LINE] for line in lines]
 
 
 # ---- Reading a table -------------------------------------------------------------------------------
 
 
-def read_table(path: Path) -> Table | None:
-    """Read a file, or return None if it is in none of our layouts. A fault within a layout is refused."""
+def read_table(path: Path) -> Table:
+    """Read one of the files that `read_tables` chose, or refuse it."""
     suffix = comparable(path.suffix)
     split = split_named(path.stem)
     if suffix in _CSV_SUFFIXES:
-        return _read_csv(path, split)
-    if suffix == ".txt" and split:
-        return _read_text(path, split)
-    if suffix == ".json" and split:
-        return _read_json(path, split)
-    return None
+        table = _read_csv(path, split)
+    elif suffix == ".txt":
+        table = _read_text(path, split)
+    else:
+        table = _read_json(path, split)
+    if not table.rows and not any(table.class_lines):
+        raise Refusal(
+            f"{path} lists nothing that we can read: give it a layout of docs/data.md, such as a CSV with the header "
+            "filename,label, or move it out of the data"
+        )
+    return table
 
 
 def _read_lines(path: Path) -> list[str]:
@@ -125,11 +145,11 @@ class _Header(NamedTuple):
 _Body = dict[int, list[str]]  # the cells of each line below the header, by the line's number
 
 
-def _read_csv(path: Path, split_of_file: str) -> Table | None:
+def _read_csv(path: Path, split_of_file: str) -> Table:
     """Read a table with a column for the file, one for the class, and perhaps one for the split."""
     header = _find_header(path)
     if header is None:
-        return None
+        return Table(path)
     body = _read_body(path, _read_lines(path), header)
     file_column = _only_column(path, header, header.columns(_FILE_HEADINGS))
     class_column = _only_column(path, header, _class_columns(header, body))
@@ -158,9 +178,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _find_header(path: Path) -> _Header | None:
     """The first line that has a heading for the file and one for the class. A title may stand above it."""
-    # The headings are ASCII, so they are found in any encoding. `_read_lines` then insists on UTF-8.
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        first_lines = file.read(MAX_LINE).replace("\0", "").splitlines()[:50]
+    first_lines = _skim(path, MAX_LINE)[:50]
     for (number, line), separator in itertools.product(enumerate(first_lines, 1), ",;\t|"):
         header = _Header(number, separator, _cells(line, separator))
         if header.columns(_FILE_HEADINGS) and header.columns(_CLASS_HEADINGS):
@@ -245,7 +263,7 @@ def _read_text(path: Path, split: str) -> Table:
     return Table(path, rows) if rows else Table(path, class_lines=lines)
 
 
-def _read_json(path: Path, split: str) -> Table | None:
+def _read_json(path: Path, split: str) -> Table:
     """Read images as CloserLookFewShot lists them, classes as easy-few-shot-learning does, or a list of classes."""
     try:
         content: Any = json.loads(path.read_bytes())
@@ -259,4 +277,4 @@ def _read_json(path: Path, split: str) -> Table | None:
             classes = content.get("class_roots") or content["class_names"]
         return Table(path, class_lines=[name.strip() for name in classes])
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
-        return None
+        return Table(path)

@@ -228,7 +228,7 @@ def test_queries_are_labelled_in_blocks_and_keep_only_their_top_scores(runs, tin
     assert sizes == [256, 44] and [list(row["scores"]) for row in rows] == 300 * [list(wanted["scores"])[:2]]
 
 
-@cases("files", [["Cat/1.png"], ["CAT.png"], ["cat/1.png", "Cat/2.png"], None])
+@cases("files", [["Cat/1.png"], ["CAT.png"], None])
 def test_letter_case_never_makes_a_new_class(files, runs, tmp_path):
     write_images(tmp_path, *files or [])
     classifier = evaluate.Classifier.fit(runs / "dcap", {"cat": photo(), "dog": photo().rotate(90)})
@@ -236,10 +236,24 @@ def test_letter_case_never_makes_a_new_class(files, runs, tmp_path):
 
 
 @cases("files", [["owl/1.png", "Owl/2.png"], ["owl.png", "Owl.bmp"], None])
-def test_two_spellings_of_a_new_class_are_refused(files, runs, tmp_path):
+def test_two_spellings_side_by_side_are_refused(files, runs, tmp_path):
     write_images(tmp_path, *files or [])
     with pytest.raises(ValueError, match="differ only in letter case"):
         evaluate.Classifier.fit(runs / "dcap", tmp_path if files else {"owl": photo(), "Owl": photo().rotate(90)})
+    classifier = evaluate.Classifier.fit(runs / "dcap", {"owl": photo(), "dog": photo().rotate(90)})
+    with pytest.raises(ValueError, match="differ only in letter case"):
+        classifier.add(tmp_path if files else {"owl": photo(), "Owl": photo().rotate(180)})
+
+
+def test_photos_of_one_scene_with_small_differences_are_different_pictures(runs):
+    def scene(place, colour):
+        image = Image.new("RGB", (256, 256), "black")
+        image.paste("white", (32, 32, 224, 224))
+        image.paste(colour, (place, 74, place + 12, 86))
+        return image
+
+    support = {colour: [scene(place, colour) for place in (42, 90, 138)] for colour in ("red", "blue")}
+    assert len(evaluate.Classifier.fit(runs / "dcap", support).leave_one_out()) == 6
 
 
 def test_the_linear_classifier_weighs_classes_equally():

@@ -325,5 +325,8 @@ def test_any_module_can_be_embedded_and_is_left_as_it_was(tiny):
     images = data.prepare(map(split.image, range(len(split))), 12)
     assert_close(features, model.eval()(images))
     assert_close(evaluate.embed(torch.nn.Flatten(), split, image_size=12), images.flatten(1))
+    exported = torch.export.export(model, (images,)).module()
+    assert_close(evaluate.embed(exported, split, image_size=12), features)
+    assert_close(evaluate.embed(model.double(), split, image_size=12).float(), features)
     with pytest.raises(ValueError, match="give image_size"):
         evaluate.embed(model, split)

@@ -101,12 +101,11 @@ def test_a_file_in_no_layout_is_named_wherever_we_guess(name, tmp_path, capsys):
     assert re.search(f"each of its 12 images is a class.*{name}", capsys.readouterr().err)
 
 
-@cases("name", ["credits.csv", "test.csv", "README.txt", "train/ant/notes.json", "train/ant/test.txt"])
-def test_a_table_of_other_images_is_left_alone(name, tmp_path):
+@cases("encoding", ["utf-8", "cp1252", "utf-16"])
+@cases("name", ["credits.csv", "test.csv", "train.txt", "train/ant/notes.json", "train/ant/test.txt"])
+def test_a_table_of_other_images_is_left_alone(encoding, name, tmp_path):
     split_folders(tmp_path)
-    (tmp_path / name).write_text("filename,label\nelsewhere.png,José", "utf-8")
-    if name.endswith("test.txt"):
-        (tmp_path / name).write_text("0 0.5 0.5 0.1 0.1")
+    (tmp_path / name).write_text("filename,label\nelsewhere.png,José\n0,1,2\nmore.png,", encoding)
     assert listing(data.load_split(tmp_path, "test")) == WANTED[8:]
 
 
@@ -127,13 +126,27 @@ def test_a_table_never_overrules_the_folders_in_silence(tmp_path):
 
 def test_a_table_may_spell_a_class_folder_in_another_case(tmp_path):
     class_folders(tmp_path)
-    (tmp_path / "labels.csv").write_text(lines("filename,label", "{file},{label}").replace("0.png,ant", "0.png,Ant"))
+    (tmp_path / "labels.csv").write_text(lines("filename,label", "{file},{label}").replace(",ant", ",Ant"))
     assert listing(data.load_split(tmp_path, "all")) == WANTED
 
 
 def test_a_run_keeps_two_classes_that_differ_in_letter_case(tmp_path):
     write_images(tmp_path, "a/1.png", "A/2.png")
     assert data.open_dataset(tmp_path, ["all"], known_classes={"a", "A"}).split("all").classes == ["A", "a"]
+    with pytest.raises(data.Refusal, match="only in letter case"):
+        data.open_dataset(tmp_path, ["all"], known_classes={"a"})
+
+
+def test_a_table_that_gives_no_split_is_named_when_we_draw_one(tmp_path):
+    class_folders(tmp_path)
+    (tmp_path / "labels.csv").write_text(lines("file,label,is_train", "{file},{label},1"))
+    assert "nor a column called split in labels.csv" in str(data.load_split(tmp_path, "test").notes)
+
+
+def test_a_caption_is_not_a_list_of_classes(tmp_path):
+    write_images(tmp_path, "bus/bus.png", "car/car.png", "train/train.png")
+    (tmp_path / "train/train.txt").write_text("train")
+    assert len(data.load_split(tmp_path, "train").notes) == 2  # that we drew the split, and did not read that file
 
 
 def test_numbers_in_a_table_stand_for_the_class_folders_unless_a_run_knows_them_as_numbers(tmp_path):

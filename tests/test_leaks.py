@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 from conftest import PHASES, argv, methods, noise, quick, refusal, scored, write_classes
 from PIL import Image
 
@@ -55,6 +56,7 @@ def test_moved_and_grown_data_keeps_its_drawn_split(depth, tmp_path, capsys):
     )
     there = (tmp_path / "here").rename(tmp_path / "there")
     write_classes(there / ("more" * (depth - 1)), "test", 9, 8)
+    (there / torch.load(tmp_path / "run/pretrain-last.pt")["classes"]["train"][0] / "00.png").write_text("damaged")
     (tmp_path / "linked").mkdir()
     (tmp_path / "linked/images").symlink_to(there)
     (after,) = scored(capsys, tmp_path / "run", "--data", tmp_path / "linked")

@@ -247,3 +247,17 @@ def test_an_own_backbone_starts_from_outside_weights(own_backbone, tiny, tmp_pat
 
     monkeypatch.undo()
     assert "add it to dcap.make_backbone" in refusal(evaluate.main, [tmp_path / "run"])
+
+
+@methods
+def test_a_run_that_skipped_its_first_phase_on_other_data_resumes_without_it(method, runs, tmp_path):
+    source, second = write_classes(tmp_path / "data", "val", 10, 8), PHASES[method][1]
+    flags = f"--init {runs / method} --phase {second.partition('-')[0]} --shot 1 --batch-size 4 --max-steps 1"
+    train.main(argv(method, source, tmp_path / "run", flags))
+    assert train.plan([method, "--out", tmp_path / "run"]).phases == [second]
+
+
+def test_weights_that_had_no_pretraining_get_it_on_other_data(tiny, tmp_path):
+    train.main(argv("dcap", tiny, tmp_path / "zero", "--pretraining none --shot 1 --batch-size 4 --max-steps 1"))
+    source = write_classes(tmp_path / "data", "val", 10, 8)
+    assert train.plan(argv("dcap", source, tmp_path / "run", f"--init {tmp_path / 'zero'}")).phases[0] == "pretrain"

@@ -371,7 +371,8 @@ def test_a_small_export_gives_nearly_the_same_features_and_can_be_built_on(metho
 @cases(
     "wrap",
     [
-        lambda w: {"args": argparse.Namespace(lr=1), "best": np.float32(0.5), "state_dict": w},
+        lambda w: {"args": argparse.Namespace(lr=1), "best": np.zeros(2), "state_dict": w},
+        lambda w: (w, 3),
         lambda w: {f"module.backbone.{name}": x for name, x in w.items()} | {"module.fc.weight": torch.ones(2)},
     ],
 )

@@ -24,17 +24,24 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 def _flatten(content: Any, name: str) -> dict[str, Tensor]:
     if isinstance(content, Tensor):
         return {name.removeprefix("."): content}
-    parts = content.items() if isinstance(content, dict) else enumerate(content) if isinstance(content, list) else ()
-    return {key: x for part, inner in parts for key, x in _flatten(inner, f"{name}.{part}").items()}
+    if isinstance(content, list | tuple):
+        content = dict(enumerate(content))
+    weights = {}
+    if isinstance(content, dict):
+        for part, inner in content.items():
+            weights.update(_flatten(inner, f"{name}.{part}"))
+    return weights
 
 
 def _load(path: Path) -> Any:
     """A file's tensors and plain data. A training checkpoint also has its flags and NumPy's numbers."""
     scalar: Any = np.float64(0).__reduce__()[0]
+    array: Any = np.zeros(1).__reduce__()[0]
     types = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
     numbers = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *types]  # NumPy 1 had it there
+    arrays = [array, (array, "numpy.core.multiarray._reconstruct"), np.ndarray]
     try:
-        with torch.serialization.safe_globals([argparse.Namespace, *numbers]):  # none of them runs code
+        with torch.serialization.safe_globals([argparse.Namespace, *numbers, *arrays]):  # none of them runs code
             return torch.load(path, map_location="cpu", weights_only=True)
     except (OSError, MemoryError):
         raise

@@ -125,10 +125,8 @@ def _train(words: list[str], folder: Path, setup: experiments.Setup) -> None:
 
 
 def _train_init(init: str, setup: experiments.Setup) -> str:
-    """If `init` names a row, train its first phase and return its path. Any other `init` is a path already."""
+    """Train the first phase of the row that is called `init`, and return its folder."""
     rows = {row.name: row for table in TABLES.values() for row in table}
-    if init not in rows:
-        return init
     method, *flags = rows[init].train.split()
     _train([method, *flags, "--phase", methods.METHODS[method].first], setup.folder(init), setup)
     return str(setup.folder(init))
