@@ -490,7 +490,7 @@ class Finetune(Phase):
 
         with torch.autocast(labels.device.type, enabled=False):  # only the backbone runs in half precision
             # Eq. 8 and 9. Pool each image, and solve each task.
-            embeddings, classified, attention, log_alpha = model.pool(maps)
+            embeddings, classifier_inputs, attention, log_alpha = model.pool(maps)
             losses["meta"] = s.meta_weight, meta_loss(embeddings.unflatten(0, labels.shape), self.shot)
 
             # Eq. 10. Keep the attention from narrowing too far. Plain average pooling has none.
@@ -500,9 +500,9 @@ class Finetune(Phase):
                 diagnostics["attention_spread"] = attention.std(dim=1, correction=0).mean()  # at 0, this is GAP
 
             # Eq. 11. A task has only a few classes, so go on classifying its images among all base classes.
-            # What is `classified` is each descriptor or, without attention, their mean.
+            # The classifier sees each of the r descriptors or, with GAP, only their mean.
             base_rows = {"queries": query_rows, "support": support_rows, "both": rows.flatten()}[s.base_images]
-            logits = model.classifier(classified.index_select(0, base_rows))
+            logits = model.classifier(classifier_inputs.index_select(0, base_rows))  # (images, r, C)
             base_labels = labels.flatten()[base_rows]
 
             # The paper smooths a descriptor's label by ε = 1 - A, to spare those that get little

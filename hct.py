@@ -102,7 +102,8 @@ def surrogate_loss(logits: Tensor, surrogates: Tensor, released: bool) -> Tensor
     classes that are alike may share attributes.
 
     logits (B, 2, K) of the global views, and each image's surrogate (B, K), both before their softmax.
-    The logits are the head's output in Eq. 5. In Eq. 7 they are `patch_feature`, so K = D, and the surrogates differ.
+    Training calls this twice: on the head's output (Eq. 5), and on pooled patch tokens, which have a second
+    set of surrogates (Eq. 7).
     """
     spectral.check_shapes((logits, "B, V, K"), (surrogates, "B, K"))
     log_image = logits.log_softmax(dim=-1)
@@ -491,7 +492,8 @@ class Phase(nn.Module):
             teacher_cls = _by_image(teacher_tokens[:, 0], labels)  # (B, 2, D)
 
         # The student describes every view by its [cls] token. Views of two sizes cannot share a batch.
-        encoded_global = student(global_views, cls_only=not s.patch_weight)
+        needs_patches = s.patch_weight > 0  # without them, the last block can skip the patch tokens
+        encoded_global = student(global_views, cls_only=not needs_patches)
         encoded_local = [student(views, cls_only=True) for views in local_views]
         cls_by_size = []
         for encoded in (encoded_global, *encoded_local):
@@ -500,7 +502,7 @@ class Phase(nn.Module):
 
         # The student also pools each global view's patch tokens (Eq. 6).
         patches = None
-        if s.patch_weight:
+        if needs_patches:
             patches = _by_image(patch_feature(encoded_global), labels)  # (B, 2, D)
 
         # Eq. 9 adds up Eq. 1, 5 and 7. In the log, a term ends in its transformer's number.
@@ -648,7 +650,8 @@ class Objective(nn.Module):
             self.surrogates["patch"] = nn.Parameter(torch.randn(classes, s.width))
         self.classifier = nn.Linear(s.width, classes) if s.ce_weight else None  # Table 6's baseline
 
-        # The weights α of Eq. 5 and β of Eq. 7. By default we follow the authors' code, where they are 16 and 1.6.
+        # The weights α of Eq. 5 and β of Eq. 7 are 1 and 0.1 in the paper. The authors' code, which we follow by
+        # default, multiplies both by 16.
         self.released = s.surrogate_loss == "released"
         if self.released:
             # In stage 2 that code sums Eq. 5 over the 30 images on one GPU, where we take the mean.
