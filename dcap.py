@@ -31,8 +31,8 @@ B is the number of images. The C "base" classes are those of the training set. T
 
 We depart from the paper in three places:
 
-- The paper sums the dense loss (Eq. 7 and 11) over an image's descriptors. We average it, and our
-  pretraining loss then matches the authors' log.
+- The paper sums the dense loss (Eq. 7 and 11) over an image's descriptors. We average it, which
+  gives losses of the size that the authors' log has.
 - ResNet12 ends in a batch norm and a leaky ReLU, which the paper does not mention. This follows the authors' code.
 - In fine-tuning, the paper's label smoothing is 1 minus the attention (Eq. 11). That grows to 0.9, so we keep
   it at 0.1. This is our own choice: the authors' code has no script that fine-tunes with attention.
