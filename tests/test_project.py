@@ -170,6 +170,7 @@ def test_papers_md_names_real_functions():
     [
         ("dcap-mini-paper", "dcap-iii"),
         ("dcap-mini", "dcap-tuned"),
+        ("dcap-mini-resnet12", "dcap-resnet12"),
         ("dcap-cifar-fs", "dcap-tuned-cifar-fs"),
         ("hct-cifar-fs", "hct-tuned"),
     ],
