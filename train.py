@@ -204,8 +204,7 @@ def validate(run: Run, name: str, phase: Phase, held_out: data.Split) -> harness
     if tasks.val_images:
         val = val.subset(val.places() < tasks.val_images)
     shots = run.plan[name].shots
-    # On a GPU, validating in float32 could cost more than the epoch that was trained in half precision.
-    dtype = run.dtype if run.device.type == "cuda" else torch.float32
+    dtype = run.dtype  # in float32, validating could cost more than the epoch that was trained in half precision
 
     scores = harness.recorder.Scores(validation=[])
     every_stage = functools.partial(harness.methods.stage_features, model)

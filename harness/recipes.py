@@ -394,24 +394,28 @@ DCAP_TUNED: dict[str, Any] = dict(
     mirror_pooling=True,
 )
 
-# For --init on a user's own classes, in a few minutes. Chosen on held-out classes of Omniglot and of Caltech-101.
+# For --init on a user's own classes, in a few minutes. Chosen on a held-out alphabet of Omniglot, and on
+# held-out classes of Caltech-101.
 DCAP_TRANSFER = dict(
     DCAP_TUNED,
     mirror=False,  # in drawings, a mirror image is often another class
     mirror_pooling=False,
     val_images=20,
-    # Images that are unlike photos gain most from pretraining. Small crops make it cheap.
-    epochs=3,
+    # Images that are unlike photos gain most from many large steps of pretraining, which small crops make cheap.
+    # With so few classes, turned images and strong label smoothing keep the network from overfitting.
+    epochs=7,
     batch_size=32,
-    lr=0.03,
-    window=0.6,
-    crop_area=0.4,
+    lr=0.08,
+    window=0.5,
+    crop_area=0.25,
     turns=True,
-    # Photos gain from the tasks.
-    finetune_epochs=0.04,
-    finetune_way=16,
+    smoothing=0.3,
+    # On photos, validation usually prefers the starting weights to that pretraining. They gain from the tasks.
+    finetune_epochs=0.025,
+    finetune_way=24,
+    finetune_queries=(1, 1),
     finetune_lr=0.01,
-    finetune_crop_area=0.7,
+    finetune_crop_area=0.4,
 )
 
 # For minutes on a laptop, so the labels must teach fast. Chosen on CIFAR-FS's validation classes.
@@ -486,16 +490,20 @@ HCT_TUNED: dict[str, Any] = dict(
     stage2_lr=3e-4,
 )
 
-# For --init on a user's own classes. The heads start anew, so the learning rate is low.
+# For --init on a user's own classes. Chosen as DCAP_TRANSFER was.
 HCT_TRANSFER = dict(
     HCT_TUNED,
     mirror=False,
     mirror_pooling=False,
     val_images=20,
     colour=0.25,
+    # The heads start anew. Sharp surrogates train them quickly, while a slow Muon spares what the transformer knows.
+    surrogate_temperature=0.1,
+    surrogate_std=20.0,
+    muon=1.0,
     epochs=8,
     batch_size=32,
-    lr=3e-4,
+    lr=1e-3,
     stage2_epochs=1,
     stage2_batch_size=32,
 )
