@@ -168,7 +168,7 @@ def print_table(table: str, records: Mapping[str, experiments.Record]) -> None:
         for name in names:
             for title, scores in _lines(row, name, records[name]["scores"]).items():
                 lines.append({"Model": title, **_cells(scores, rows), papers_heading: row.paper})
-    _print_markdown(lines, ["Model", "1-shot", "5-shot", "Paired difference", "From", papers_heading])
+    _print_markdown(lines, ["Model", "1-shot", "5-shot", "Paired difference", "Compared with", papers_heading])
 
 
 def _print_markdown(lines: list[dict[str, str]], headings: list[str]) -> None:
@@ -197,7 +197,7 @@ def _cells(scores: list[results.Result], rows: list[Row]) -> dict[str, str]:
         titles = {row.name: row.title for row in rows}
         against = re.sub(r"-seed\d+$", "", scores[0]["against"])
         cells["Paired difference"] = " / ".join(paired)
-        cells["From"] = titles.get(against, "The first line")
+        cells["Compared with"] = titles.get(against, "The first line")
     return cells
 
 
