@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -85,11 +86,30 @@ def write_classes(folder, split, classes, count):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Split folders: 6 classes of 12 images to train on, and 3 of 8 to validate and to test."""
+    """Split folders of demo images: 6 classes of 12 images to train on, and 3 of 8 to validate and to test.
+
+    The runs in fixtures/ resume only on these very files. Another version of Pillow would write other bytes.
+    """
     root = tmp_path_factory.mktemp("tiny")
-    for split, classes, count in (("train", 6, 12), ("val", 3, 8), ("test", 3, 8)):
-        write_classes(root / split, split, classes, count)
+    shutil.unpack_archive(ROOT / "tests/fixtures/tiny.zip", root)
     return root
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """A list that gains (is it the test split?, the dtype that the model computed in) for every split embedded."""
+    embedded, embed = [], evaluate.embed
+
+    def watched_embed(model, split, *arguments, **options):
+        dtypes = set()
+        first_convolution = next(module for module in model.modules() if isinstance(module, torch.nn.Conv2d))
+        with first_convolution.register_forward_hook(lambda _, inputs, output: dtypes.add(output.dtype)):
+            features = embed(model, split, *arguments, **options)
+        embedded.extend(("/test/" in split.paths[0], dtype) for dtype in dtypes)
+        return features
+
+    monkeypatch.setattr(evaluate, "embed", watched_embed)
+    return embedded
 
 
 def argv(method, source, out, extra=""):

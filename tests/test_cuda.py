@@ -47,18 +47,7 @@ def test_a_step_never_waits_for_the_gpu(method, name, dtype, ours, tiny):
 
 @methods
 @cases("precision", ["bfloat16", "float16"])
-def test_a_whole_run_validates_in_its_precision_and_reports_in_float32(method, precision, tiny, tmp_path, monkeypatch):
-    embedded, embed = [], evaluate.embed
-
-    def watched_embed(model, split, *arguments, **options):
-        dtypes = set()
-        first_convolution = next(module for module in model.modules() if isinstance(module, torch.nn.Conv2d))
-        with first_convolution.register_forward_hook(lambda _, inputs, output: dtypes.add(output.dtype)):
-            features = embed(model, split, *arguments, **options)
-        embedded.extend(("/test/" in split.paths[0], dtype) for dtype in dtypes)
-        return features
-
-    monkeypatch.setattr(evaluate, "embed", watched_embed)
+def test_a_whole_run_validates_in_its_precision_and_reports_in_float32(method, precision, tiny, tmp_path, embedded):
     flags = f"--device cuda --precision {precision} --epochs 1 --shot 1 --report test"
     rows = train.train(argv(method, tiny, tmp_path, flags))
     assert set(embedded) == {(False, getattr(torch, precision)), (True, torch.float32)}

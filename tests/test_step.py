@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from conftest import COMPARABLE, CPU, make_comparable, phases, set_up
+from conftest import COMPARABLE, CPU, argv, make_comparable, phases, set_up
 from torch.testing import assert_close
 
 import data
@@ -126,6 +126,11 @@ def test_low_precision_keeps_the_loss_in_float32(method, name, dtype, tiny):
         losses.append(train.Stepper(phase, CPU, each)(batches[0], batches.views, 0)["loss"])
     assert_close(*losses, rtol=0.02, atol=0)
     assert all(p.isfinite().all() for p in phase.parameters())
+
+
+def test_a_cpu_validates_in_its_precision_and_reports_in_float32(tiny, tmp_path, embedded):
+    train.train(argv("dcap", tiny, tmp_path, "--precision bfloat16 --phase pretrain --max-steps 1 --report test"))
+    assert set(embedded) == {(False, torch.bfloat16), (True, torch.float32)}
 
 
 def test_fewer_epochs_than_warm_up_still_reach_the_peak_and_come_down():
